@@ -1,0 +1,27 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of public tokenizer cases, chat templates and evaluation text."""
+    folder = os.environ.get("REALIZAR_TEST_DATA")
+    if not folder:
+        pytest.skip("REALIZAR_TEST_DATA does not name the folder of outside test data")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The folder of HuggingFaceTB/SmolLM2-135M-Instruct, fetched once."""
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"]))
