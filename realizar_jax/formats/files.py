@@ -1,0 +1,38 @@
+"""Mapping a file, and saying what it is when it is not what was expected."""
+
+import mmap
+import re
+from pathlib import Path
+
+from realizar_jax.errors import FileError
+
+_SIGNATURES = {
+    rb"version https://git-lfs": "a Git LFS pointer (run `git lfs pull` to fetch the real file)",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html)": "an HTML page (the download saved a web page in place of the file)",
+    rb"(?s)PK\x03\x04.*data\.pkl|\x80\x02\x8a\x0a": "a PyTorch pickle (convert it to SafeTensors)",
+    rb"PK\x03\x04": "a zip archive",
+    rb"lmgg|fmgg|tjgg": "in the GGML format that GGUF replaced",
+    rb"GGUF": "a GGUF file",
+    rb'(?s).{4}\0{4}\{"': "a SafeTensors file",
+}
+
+
+def map_file(path: Path) -> mmap.mmap:
+    """The file's bytes, read-only. The mapping lasts as long as anything refers to it."""
+    try:
+        if not path.is_file():
+            raise FileError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
+        if not path.stat().st_size:
+            raise FileError(f"{path} is empty")
+        with path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise FileError(f"{path} cannot be read: {error.strerror}") from error
+
+
+def wrong_kind(path: Path, data: mmap.mmap, expected: str) -> FileError:
+    """The error for a file that is not `expected`, naming what it is if its first bytes tell."""
+    for signature, kind in _SIGNATURES.items():
+        if re.match(signature, data[:512]):
+            return FileError(f"{path} is not {expected}: it is {kind}")
+    return FileError(f"{path} is not {expected}")

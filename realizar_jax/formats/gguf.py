@@ -1,0 +1,187 @@
+"""GGUF files: metadata and memory-mapped tensors. Only the header is read."""
+
+import itertools
+import math
+import re
+import struct
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from realizar_jax.errors import FileError, UnsupportedError
+from realizar_jax.formats.files import map_file, wrong_kind
+from realizar_jax.formats.ggml_types import GGML_TYPES
+from realizar_jax.formats.tensor import Tensor
+
+MAX_HEADER_BYTES = 256 << 20
+MAX_ENTRIES = 1 << 16
+"""Of metadata keys, of tensors, and of arrays within arrays."""
+MAX_STRINGS = 1 << 22
+"""In all of a file's arrays. The largest vocabularies, with their merges, have under a million."""
+MAX_NESTING = 4
+MAX_DIMENSIONS = 4
+
+_U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
+_NUMBERS = {kind: struct.Struct(f"<{code}") for kind, code in zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True)}
+_STRING, _ARRAY = 8, 9
+_PART_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    metadata: dict[str, Any]
+    """Arrays of strings are lists, and arrays of numbers are NumPy arrays."""
+    tensors: dict[str, Tensor]
+    paths: tuple[Path, ...]
+
+
+def read_gguf(path: Path) -> GgufFile:
+    """Read a file, or all the parts of a split file given any one of them."""
+    path = Path(path)
+    given = _read_part(path)
+    count = given.metadata.get("split.count", 1)
+    if type(count) is not int:
+        raise FileError(f"{path} is damaged: split.count is not an integer")
+    if count <= 1:
+        return given
+
+    paths = tuple(path.with_name(name) for name in part_names(path.name))
+    if len(paths) != count:
+        raise FileError(f"{path} is one of {count} parts, which must be named like NAME-00001-of-{count:05}.gguf")
+    parts = [given if other == path else _read_part(other) for other in paths]
+    tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
+    if len(tensors) != sum(len(part.tensors) for part in parts):
+        raise FileError(f"the parts of {path} hold the same tensor twice")
+    return GgufFile(parts[0].metadata, tensors, paths)
+
+
+def part_names(name: str) -> list[str]:
+    """The names of all the parts of the file that `name` belongs to: itself alone, unless it is split."""
+    match = _PART_NAME.fullmatch(name)
+    if not match or not int(match[2]):
+        return [name]
+    stem, count, suffix = match.groups()
+    return [f"{stem}-{part:05}-of-{count}{suffix}" for part in range(1, int(count) + 1)]
+
+
+def _read_part(path: Path) -> GgufFile:
+    header = _Header(path)
+    header.check_version()
+    tensor_count, key_count = header.number(_U64), header.number(_U64)
+    header.check_count("tensors", tensor_count, least_bytes=24, limit=MAX_ENTRIES)
+    header.check_count("metadata keys", key_count, least_bytes=13, limit=MAX_ENTRIES)
+
+    metadata: dict[str, Any] = {}
+    for _ in range(key_count):
+        key = header.string()
+        if key in metadata:
+            raise header.damaged(f"the key {key!r} appears twice")
+        metadata[key] = header.value(header.number(_U32))
+    table = [header.tensor_entry() for _ in range(tensor_count)]
+
+    alignment = metadata.get("general.alignment", 32)
+    if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+        raise header.damaged("general.alignment is not a power of two")
+    start = header.position + -header.position % alignment
+
+    tensors: dict[str, Tensor] = {}
+    for name, type_name, shape, nbytes, offset in table:
+        if name in tensors:
+            raise header.damaged(f"the tensor {name!r} appears twice")
+        if offset % alignment:
+            raise header.damaged(f"the tensor {name!r} is not aligned to {alignment} bytes")
+        if (end := start + offset + nbytes) > len(header.data):
+            raise FileError(f"{path} is truncated: {name!r} ends at byte {end:,} of {len(header.data):,}")
+        tensors[name] = Tensor(type_name, shape, nbytes, start + offset, header.data)
+    in_order = sorted(tensors, key=lambda name: (tensors[name].offset, tensors[name].nbytes))
+    for first, second in itertools.pairwise(in_order):
+        if tensors[first].offset + tensors[first].nbytes > tensors[second].offset:
+            raise header.damaged(f"the tensors {first!r} and {second!r} overlap")
+    return GgufFile(metadata, tensors, (path,))
+
+
+class _Header:
+    """A cursor that checks each length and count against the file's size before acting on it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.data = map_file(path)
+        self.position = 0
+        self._end = min(len(self.data), MAX_HEADER_BYTES)
+        self._seen: Counter[str] = Counter()
+
+    def damaged(self, fault: str) -> FileError:
+        return FileError(f"{self.path} is damaged: {fault}")
+
+    def check_version(self) -> None:
+        if self.data[:4] != b"GGUF":
+            raise wrong_kind(self.path, self.data, "a GGUF file")
+        self._advance(4)
+        version = self.number(_U32)
+        if version and not version & 0xFFFF:
+            raise UnsupportedError(f"{self.path} is a big-endian GGUF file; only little-endian files are supported")
+        if version not in (2, 3):
+            raise UnsupportedError(f"{self.path} has GGUF version {version}; versions 2 and 3 are supported")
+
+    def check_count(self, what: str, count: int, *, least_bytes: int, limit: int) -> None:
+        if count * least_bytes > len(self.data) - self.position:
+            raise FileError(f"{self.path} is truncated or damaged: it is too short for the {count:,} {what} it claims")
+        self._seen[what] += count
+        if self._seen[what] > limit:
+            raise FileError(f"{self.path} is over the limit of {limit:,} {what}")
+
+    def number(self, layout: struct.Struct) -> Any:
+        return layout.unpack_from(self.data, self._advance(layout.size))[0]
+
+    def string(self) -> str:
+        start = self._advance(self.number(_U64))
+        return self.data[start : self.position].decode(errors="replace")
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        if kind == _STRING:
+            return self.string()
+        if kind != _ARRAY:
+            return self.number(self._layout(kind))
+        if depth == MAX_NESTING:
+            raise FileError(f"{self.path} nests arrays past the limit of {MAX_NESTING} levels")
+        kind, count = self.number(_U32), self.number(_U64)
+        if kind == _STRING:
+            self.check_count("strings", count, least_bytes=8, limit=MAX_STRINGS)
+            return [self.string() for _ in range(count)]
+        if kind == _ARRAY:
+            self.check_count("nested arrays", count, least_bytes=12, limit=MAX_ENTRIES)
+            return [self.value(kind, depth + 1) for _ in range(count)]
+        layout = self._layout(kind)
+        return np.frombuffer(self.data, layout.format, count, self._advance(count * layout.size)).copy()
+
+    def tensor_entry(self) -> tuple[str, str, tuple[int, ...], int, int]:
+        """A tensor's name, type, shape, size in bytes and offset in the data section."""
+        name, rank = self.string(), self.number(_U32)
+        if rank > MAX_DIMENSIONS:
+            raise self.damaged(f"the tensor {name!r} has {rank} dimensions, over the limit of {MAX_DIMENSIONS}")
+        shape = tuple(self.number(_U64) for _ in range(rank))[::-1]  # the file lists the fastest dimension first
+        type_id, offset = self.number(_U32), self.number(_U64)
+        if type_id not in GGML_TYPES:
+            raise UnsupportedError(f"{self.path}: the tensor {name!r} has the unknown type id {type_id}")
+        kind = GGML_TYPES[type_id]
+        if math.prod(shape[-1:]) % kind.block:
+            raise self.damaged(f"the rows of {name!r} {shape} are not whole {kind.name} blocks of {kind.block}")
+        return name, kind.name, shape, math.prod(shape) // kind.block * kind.block_bytes, offset
+
+    def _layout(self, kind: int) -> struct.Struct:
+        if kind not in _NUMBERS:
+            raise self.damaged(f"a metadata value has the unknown type id {kind}")
+        return _NUMBERS[kind]
+
+    def _advance(self, size: int) -> int:
+        """Step over `size` bytes and return where they start."""
+        start = self.position
+        self.position += size
+        if self.position <= self._end:
+            return start
+        if self.position > len(self.data):
+            raise FileError(f"{self.path} is truncated or damaged: its header runs past its {len(self.data):,} bytes")
+        raise FileError(f"{self.path} has a header over the limit of {MAX_HEADER_BYTES:,} bytes")
