@@ -1,0 +1,133 @@
+"""One pass through the model."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float32
+
+from realizar_jax.errors import InputError
+from realizar_jax.model import blocks, inputs
+from realizar_jax.model.cache import Cache, check_cache, init_cache
+from realizar_jax.model.model import Model
+
+Logits = Literal["all", "last", "none"]
+
+_SCORED_AT_ONCE = 256  # Tokens whose logits `score` holds at a time.
+_layer = jax.jit(blocks.layer)  # Layers of the same types are then traced once.
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Output:
+    logits: Any
+    """Float32 `[batch, tokens, vocab]`, zero on padding. None for `logits="none"`."""
+    cache: Any
+    """The `Cache` with these tokens in it, or None if none was passed."""
+
+
+def forward(
+    model: Model,
+    tokens: Any = None,
+    cache: Cache | None = None,
+    *,
+    mask: Any = None,
+    logits: Logits = "all",
+    embeddings: Any = None,
+    positions: Any = None,
+) -> Output:
+    """Run `tokens` `[batch, tokens]`, or `embeddings` in their place, after whatever `cache` holds.
+
+    `mask` is true on real tokens, with padding on either side. `logits="last"` gives `[batch, 1, vocab]` at each
+    row's last real token, and `"none"` skips the output head. `positions` overrides the rotary positions.
+    Under jit nothing can raise, so an unknown id or a full cache shows as NaN logits.
+    """
+    if logits not in get_args(Logits):
+        raise InputError(f"logits must be 'all', 'last' or 'none', not {logits!r}")
+    if (tokens is None) == (embeddings is None):
+        raise InputError("pass either tokens or embeddings")
+    if tokens is not None:
+        source = inputs.as_integers("tokens", tokens)
+        mask = inputs.as_mask(mask, source.shape)
+        inputs.check_ids(source, mask, model.config.vocab_size)
+    else:
+        source = inputs.as_array("embeddings", embeddings)
+        if source.ndim != 3 or source.shape[2] != model.config.width or source.size == 0:
+            raise InputError(f"embeddings must have shape [batch, tokens, {model.config.width}], not {source.shape}")
+        mask = inputs.as_mask(mask, source.shape[:2])
+    if positions is not None and (positions := inputs.as_integers("positions", positions)).shape != mask.shape:
+        raise InputError(f"positions has shape {positions.shape} and the tokens have {mask.shape}")
+    if cache is not None:
+        check_cache(model, cache, len(mask))
+        inputs.check_room(cache, mask)
+    output = _forward(model, source, cache, mask, positions, logits)
+    if output.logits is not None:
+        inputs.check_finite(output.logits)
+    return output
+
+
+def score(model: Model, tokens: Any, *, mask: Any = None) -> Float32[Array, "batch tokens-1"]:
+    """The log-probability of each token after the first. It is zero on padding and on a row's first real token."""
+    tokens = inputs.as_integers("tokens", tokens)
+    mask = inputs.as_mask(mask, tokens.shape)
+    inputs.check_ids(tokens, mask, model.config.vocab_size)
+    scores = _score(model, tokens, mask)
+    inputs.check_finite(scores)
+    return scores
+
+
+def _last_layer(
+    model: Model, source: jax.Array, cache: Cache, mask: jax.Array, positions: jax.Array | None = None
+) -> tuple[blocks.Hidden, Cache]:
+    context = blocks.context(model, mask, cache.position, positions)
+    x = blocks.embed(model, source) if source.ndim == 2 else source.astype(jnp.float32)
+    x = jnp.where(context.slots[..., None] < cache.length, x, jnp.nan)
+    x = jnp.where(mask[..., None], x, 0)
+    updated = []
+    for weights, *cached in zip(model.layers, cache.keys, cache.values, strict=True):
+        x, cached = _layer(weights, x, tuple(cached), context)
+        updated.append(cached)
+    keys, values = zip(*updated, strict=True)
+    return x, Cache(keys, values, cache.position + mask.sum(-1, dtype=jnp.int32))
+
+
+def _latest_real(mask: jax.Array) -> jax.Array:
+    """For each token, the index of the last real one up to it, or -1."""
+    return jax.lax.cummax(jnp.where(mask, jnp.arange(mask.shape[1]), -1), axis=1)
+
+
+@functools.partial(jax.jit, static_argnames="logits")
+def _forward(
+    model: Model, source: jax.Array, cache: Cache | None, mask: jax.Array, positions: jax.Array | None, logits: Logits
+) -> Output:
+    x, updated = _last_layer(model, source, cache or init_cache(model, *mask.shape), mask, positions)
+    if logits == "last" and mask.shape[1] > 1:
+        last = _latest_real(mask)[:, -1:]
+        x, mask = jnp.take_along_axis(x, last[..., None], 1), last >= 0
+    return Output(None if logits == "none" else blocks.head(model, x, mask), cache and updated)
+
+
+@jax.jit
+def _score(model: Model, tokens: jax.Array, mask: jax.Array) -> jax.Array:
+    x, _ = _last_layer(model, tokens, init_cache(model, *mask.shape), mask)
+    previous = _latest_real(mask)[:, :-1]
+    targets, scored = tokens[:, 1:], mask[:, 1:] & (previous >= 0)
+    count = targets.size
+    chunk = max(1, min(count, _SCORED_AT_ONCE))
+
+    def in_chunks(array: jax.Array) -> jax.Array:
+        flat = jax.lax.collapse(array, 0, 2)
+        padded = jnp.pad(flat, [(0, -count % chunk)] + [(0, 0)] * (flat.ndim - 1))
+        return padded.reshape(len(padded) // chunk, 1, chunk, *flat.shape[1:])
+
+    @jax.checkpoint
+    def score_chunk(arrays: tuple[jax.Array, ...]) -> jax.Array:
+        x, targets, scored = arrays
+        logprobs = jax.nn.log_softmax(blocks.head(model, x, scored))
+        chosen = jnp.take_along_axis(logprobs, targets[..., None], -1, wrap_negative_indices=False)
+        return jnp.where(scored, chosen[..., 0], 0)
+
+    chunks = tuple(map(in_chunks, (jnp.take_along_axis(x, previous[..., None], 1), targets, scored)))
+    return jax.lax.map(score_chunk, chunks).ravel()[:count].reshape(targets.shape)

@@ -1,0 +1,150 @@
+"""A model's weights, as an immutable pytree."""
+
+import difflib
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from realizar_jax.errors import InputError
+from realizar_jax.model.config import Config
+from realizar_jax.ops.backends import backend
+from realizar_jax.ops.options import Kernels, Options, Precision
+from realizar_jax.weights.packed import PackedArray, Weight, format_of, static
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Attention:
+    norm: jax.Array
+    q: Weight
+    k: Weight
+    v: Weight
+    out: Weight
+    q_bias: jax.Array | None = None
+    k_bias: jax.Array | None = None
+    v_bias: jax.Array | None = None
+    out_bias: jax.Array | None = None
+    q_norm: jax.Array | None = None
+    k_norm: jax.Array | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Mlp:
+    norm: jax.Array
+    gate: Weight
+    up: Weight
+    down: Weight
+    gate_bias: jax.Array | None = None
+    up_bias: jax.Array | None = None
+    down_bias: jax.Array | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Layer:
+    attention: Attention
+    mlp: Mlp
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Model:
+    """A weight's name is its path here, such as `layers.0.attention.q`."""
+
+    embedding: Weight
+    layers: tuple[Layer, ...]
+    final_norm: jax.Array
+    head: Weight | None
+    """None when the embedding serves as the output head too."""
+    config: Config = static()
+    options: Options = static()
+
+    @classmethod
+    def from_weights(cls, config: Config, weights: Mapping[str, Weight], options: Options) -> Self:
+        _check_weights(config.weight_shapes(), weights)
+        parts: dict[str, dict[str, Any]] = defaultdict(dict)
+        for name, weight in weights.items():
+            owner, _, field = name.rpartition(".")
+            parts[owner][field] = weight
+        layers = tuple(
+            Layer(Attention(**parts[f"layers.{index}.attention"]), Mlp(**parts[f"layers.{index}.mlp"]))
+            for index in range(config.layers)
+        )
+        return cls(**{"head": None, **parts[""]}, layers=layers, config=config, options=options)
+
+    @property
+    def weights(self) -> dict[str, Weight]:
+        """Every weight by name. `np.asarray` or `.dequantize()` gives a packed one's values."""
+        leaves = jax.tree.leaves_with_path(self, is_leaf=lambda node: isinstance(node, PackedArray))
+        return {jax.tree_util.keystr(path, simple=True, separator="."): weight for path, weight in leaves}
+
+    def with_weights(self, replacements: Mapping[str, PackedArray | ArrayLike]) -> Self:
+        """A model that shares all other weights with this one. A dense array can replace a packed one."""
+        placed = {name: _as_weight(value) for name, value in replacements.items()}
+        return self.from_weights(self.config, self.weights | placed, self.options)
+
+    def with_options(self, *, precision: Precision | None = None, kernels: Kernels | None = None) -> Self:
+        """The same weights, computed another way. Copies nothing."""
+        return replace(self, options=Options(precision or self.options.precision, kernels or self.options.kernels))
+
+    @property
+    def output_head(self) -> Weight:
+        return self.embedding if self.head is None else self.head
+
+    @property
+    def cache_dtype(self) -> jnp.dtype:
+        return jnp.dtype(jnp.float32 if self.options.precision == "exact" else jnp.float16)
+
+    @property
+    def device(self) -> jax.Device:
+        (device,) = jax.tree.leaves(self.embedding)[0].devices()
+        return device
+
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(self))
+
+    def kernels(self) -> dict[str, str]:
+        """Which kernel serves each operation on this model's device, such as `{"Q4_K": "avx2", ...}`."""
+        device = self.device
+        kernels = backend("cuda" if "cuda" in device.client.platform_version else device.platform, self.options)
+        matrices = [weight for name, weight in self.weights.items() if len(weight.shape) == 2 and name != "embedding"]
+        served: dict[str, set[str]] = defaultdict(set)
+        for weight in (*matrices, self.output_head):
+            name = kernels.matmul_kernel(weight, self.options) if kernels else None
+            served[format_of(weight).name].add(name or "reference")
+        name = kernels.attention_kernel(self.config.head_size, self.cache_dtype) if kernels else None
+        served["attention"].add(name or "reference")
+        return {operation: ", ".join(sorted(names)) for operation, names in sorted(served.items())}
+
+    def __repr__(self) -> str:
+        config, options = self.config, self.options
+        return (
+            f"Model({config.family}, {config.layers} layers, width {config.width}, "
+            f"precision={options.precision!r}, kernels={options.kernels!r})"
+        )
+
+
+def _as_weight(value: PackedArray | ArrayLike) -> Weight:
+    if isinstance(value, PackedArray):
+        return value
+    array = jnp.asarray(value)
+    stays = array.ndim == 2 and array.dtype in (jnp.float16, jnp.bfloat16)
+    return array if stays else array.astype(jnp.float32)
+
+
+def _check_weights(shapes: Mapping[str, tuple[int, ...]], weights: Mapping[str, Weight]) -> None:
+    for name, weight in weights.items():
+        if name not in shapes:
+            hint = "".join(f"; did you mean {near!r}?" for near in difflib.get_close_matches(name, shapes, 1))
+            raise InputError(f"the model has no weight named {name!r}{hint}")
+        if tuple(weight.shape) != shapes[name]:
+            raise InputError(f"{name} must have shape {shapes[name]}, not {tuple(weight.shape)}")
+    if missing := [name for name in shapes if name not in weights]:
+        raise InputError(f"weight {missing[0]} is missing")

@@ -1,0 +1,79 @@
+"""Causal attention over a cache, with the head norms, the rotation and the cache update in the same call."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Float32, Int32
+
+from realizar_jax.ops.norm import rms_norm
+from realizar_jax.ops.operation import Arrays, Operation
+from realizar_jax.ops.options import EXACT_REFERENCE, Options
+from realizar_jax.weights.packed import static
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Attend:
+    """Gives each head's output, shaped like `q`, and the new `keys` and `values`."""
+
+    row_fields: ClassVar[tuple[str, ...]] = ("q", "k", "v", "keys", "values", "slots", "cos", "sin")
+
+    q: Float32[Array, "batch tokens heads size"]
+    k: Float32[Array, "batch tokens kv_heads size"]
+    v: Float32[Array, "batch tokens kv_heads size"]
+    keys: Float[Array, "batch kv_heads length size"]
+    values: Float[Array, "batch kv_heads length size"]
+    slots: Int32[Array, "batch tokens"]
+    """A token is written to its slot and sees all slots up to it. Outside the cache it is skipped, and gives zeros."""
+    cos: Float32[Array, "batch tokens half_size"]
+    sin: Float32[Array, "batch tokens half_size"]
+    q_norm: Float32[Array, " size"] | None = None
+    k_norm: Float32[Array, " size"] | None = None
+    epsilon: float = static(default=0.0)
+    options: Options = static()
+
+    def exact(self) -> Self:
+        keys, values = self.keys.astype(jnp.float32), self.values.astype(jnp.float32)
+        return replace(self, keys=keys, values=values, options=EXACT_REFERENCE)
+
+
+def rope(x: Float32[Array, "batch tokens heads size"], cos: jax.Array, sin: jax.Array) -> jax.Array:
+    """Rotate each dimension of a head's first half with its partner in the second half."""
+    first, second = jnp.split(x, 2, -1)
+    cos, sin = cos[..., None, :], sin[..., None, :]
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def rotate_and_store(call: Attend) -> Arrays:
+    """The rotated queries, and the cache with the new tokens in it."""
+    q = call.q if call.q_norm is None else rms_norm(call.q, call.q_norm, call.epsilon)
+    k = call.k if call.k_norm is None else rms_norm(call.k, call.k_norm, call.epsilon)
+    rows = jnp.arange(len(call.slots))[:, None]
+
+    def store(cache: jax.Array, new: jax.Array) -> jax.Array:
+        return cache.at[rows, :, call.slots].set(new.astype(cache.dtype), mode="drop", wrap_negative_indices=False)
+
+    return rope(q, call.cos, call.sin), store(call.keys, rope(k, call.cos, call.sin)), store(call.values, call.v)
+
+
+def attend_unfused(call: Attend) -> Arrays:
+    """The definition."""
+    q, keys, values = rotate_and_store(call)
+    batch, tokens, heads, size = q.shape
+    _, kv_heads, length, _ = keys.shape
+    slots = jnp.where(call.slots < length, call.slots, -1)
+    visible = jnp.arange(length) <= slots[..., None]
+    # What lies past the last token may be anything, and zero times NaN would spread it.
+    filled = visible.any(1)[:, None, :, None]
+    filled_keys, filled_values = (jnp.where(filled, x, 0).astype(jnp.float32) for x in (keys, values))
+
+    grouped = q.reshape(batch, tokens, kv_heads, heads // kv_heads, size) * size**-0.5
+    scores = jnp.einsum("bthgd,bhsd->bhgts", grouped, filled_keys, precision="highest")
+    weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, jnp.finfo(jnp.float32).min))
+    mixed = jnp.einsum("bhgts,bhsd->bthgd", weights, filled_values, precision="highest").reshape(q.shape)
+    return jnp.where(slots[..., None, None] >= 0, mixed, 0), keys, values
+
+
+attend = Operation[Attend]("attend", attend_unfused)

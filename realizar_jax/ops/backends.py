@@ -1,0 +1,32 @@
+"""Which kernels serve which platform."""
+
+import importlib
+from typing import Any, Protocol, cast
+
+from jax.typing import DTypeLike
+
+from realizar_jax.ops.options import Options
+from realizar_jax.weights.packed import Weight
+
+_MODULES = {"cpu": "realizar_jax.ops.cpu", "cuda": "realizar_jax.ops.gpu"}
+PLATFORMS = tuple(_MODULES)
+
+
+class Backend(Protocol):
+    """A module with a function for each operation. Each falls back on the definition for what it cannot serve."""
+
+    def project(self, call: Any) -> Any: ...
+
+    def attend(self, call: Any) -> Any: ...
+
+    def matmul_kernel(self, weight: Weight, options: Options) -> str | None:
+        """The name of the kernel that multiplies by `weight`, or None if the definition does."""
+
+    def attention_kernel(self, head_size: int, cache_dtype: DTypeLike) -> str | None: ...
+
+
+def backend(platform: str | None, options: Options) -> Backend | None:
+    """Imported on first use, so that nobody waits for another platform's compiler to load."""
+    if options.kernels == "reference" or platform not in _MODULES:
+        return None
+    return cast(Backend, importlib.import_module(_MODULES[platform]))

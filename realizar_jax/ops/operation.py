@@ -1,0 +1,92 @@
+"""Makes a JAX primitive of a `jax.numpy` definition, so that kernels work under jit, vmap, jvp and grad."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from realizar_jax.ops.backends import PLATFORMS, backend
+from realizar_jax.ops.options import Options
+
+Arrays = tuple[jax.Array, ...]
+
+
+class Call(Protocol):
+    """All the arguments of an operation, as one dataclass pytree."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    row_fields: ClassVar[tuple[str, ...]]
+    """The fields whose leading axis counts independent rows, as it does in every result."""
+
+    @property
+    def options(self) -> Options: ...
+
+    def exact(self) -> Self:
+        """The same call with no rounding, which is the function that gets differentiated."""
+
+
+CallT = TypeVar("CallT", bound=Call)
+
+
+class Operation(Generic[CallT]):
+    def __init__(self, name: str, definition: Callable[[CallT], Arrays]) -> None:
+        self._name, self._definition = name, definition
+        self._primitive = primitive = Primitive(f"realizar_{name}")
+        primitive.multiple_results = True
+        primitive.def_impl(jax.jit(primitive.bind, static_argnames="tree"))
+        primitive.def_abstract_eval(functools.lru_cache(maxsize=1024)(self._result_types))
+        ad.primitive_jvps[primitive] = self._jvp
+        batching.primitive_batchers[primitive] = self._batch
+        for platform in (None, *PLATFORMS):
+            mlir.register_lowering(primitive, mlir.lower_fun(functools.partial(self._run, platform)), platform)
+
+    def __call__(self, call: CallT) -> Arrays:
+        leaves, tree = jax.tree.flatten(call)
+        return tuple(self._primitive.bind(*leaves, tree=tree))
+
+    def _run(self, platform: str | None, *leaves: Any, tree: Any) -> Arrays:
+        call = tree.unflatten(leaves)
+        kernels = backend(platform, call.options)
+        return getattr(kernels, self._name)(call) if kernels else self._definition(call)
+
+    def _result_types(self, *types: Any, tree: Any) -> list[Any]:
+        return jax.make_jaxpr(functools.partial(self._run, None, tree=tree))(*types).out_avals
+
+    def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, tree: Any) -> tuple[Any, Any]:
+        results = self._primitive.bind(*primals, tree=tree)
+        moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+        # Rematerialised, or reverse mode would keep every unpacked matrix until the backward pass.
+        @jax.checkpoint
+        def exact(*moved: jax.Array) -> list[jax.Array]:
+            replaced = dict(zip(moving, moved, strict=True))
+            call = tree.unflatten([replaced.get(index, primal) for index, primal in enumerate(primals)])
+            values = self._definition(call.exact())
+            return [value.astype(result.dtype) for value, result in zip(values, results, strict=True)]
+
+        return results, jax.jvp(exact, [primals[i] for i in moving], [tangents[i] for i in moving])[1]
+
+    def _batch(self, leaves: Sequence[Any], axes: Sequence[int | None], *, tree: Any) -> tuple[Any, Any]:
+        size = next(leaf.shape[axis] for leaf, axis in zip(leaves, axes, strict=True) if axis is not None)
+        mapped = {index for index, axis in enumerate(axes) if axis is not None}
+        numbered = tree.unflatten(range(len(leaves)))
+        rows = set(jax.tree.leaves([getattr(numbered, name) for name in numbered.row_fields]))
+        leaves = [
+            batching.bdim_at_front(leaf, axis, size) if index in mapped | rows else leaf
+            for index, (leaf, axis) in enumerate(zip(leaves, axes, strict=True))
+        ]
+        if mapped <= rows:
+            # The new axis is only more rows, so the weights are still read once.
+            count = leaves[min(rows)].shape[1]
+            merged = [jax.lax.collapse(leaf, 0, 2) if index in rows else leaf for index, leaf in enumerate(leaves)]
+            results = [x.reshape(size, count, *x.shape[1:]) for x in self._primitive.bind(*merged, tree=tree)]
+        else:
+
+            def one(sliced: dict[int, jax.Array]) -> Any:
+                return self._primitive.bind(*(sliced.get(i, leaf) for i, leaf in enumerate(leaves)), tree=tree)
+
+            results = jax.lax.map(one, {index: leaves[index] for index in mapped | rows})
+        return results, [0] * len(results)

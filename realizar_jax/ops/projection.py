@@ -1,0 +1,79 @@
+"""Matrix products, with the norm before them and the bias, gate and residual after them in the same call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float32
+
+from realizar_jax.ops.norm import rms_norm
+from realizar_jax.ops.operation import Arrays, Operation
+from realizar_jax.ops.options import ACTIVATION_GROUP, EXACT_REFERENCE, Options, Rounding
+from realizar_jax.weights.packed import Weight, as_float32, format_of, static
+
+SMALLEST_GROUP_MAXIMUM = 1e-30
+"""Keeps the inverse scale of a group of zeros finite."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Project:
+    """One result `x @ weight.T + bias` for each weight, or `silu(first) * second` alone if `gated`."""
+
+    row_fields: ClassVar[tuple[str, ...]] = ("x", "real", "residual")
+
+    x: Float32[Array, "batch tokens inputs"]
+    weights: tuple[Weight, ...]
+    biases: tuple[Float32[Array, " outputs"] | None, ...]
+    real: Bool[Array, "batch tokens"]
+    """False on padding, which kernels skip. Its results are zero."""
+    norm: Float32[Array, " inputs"] | None = None
+    """The scale of an RMS norm that `x` goes through first."""
+    residual: Float32[Array, "batch tokens outputs"] | None = None
+    """Added last, to a single result."""
+    epsilon: float = static(default=0.0)
+    gated: bool = static(default=False)
+    options: Options = static()
+
+    def exact(self) -> Self:
+        return replace(self, options=EXACT_REFERENCE)
+
+
+def round_activations(x: jax.Array, rounding: Rounding) -> jax.Array:
+    """The float32 values that a kernel's rounded activations stand for."""
+    if rounding == "float32":
+        return x
+    if rounding == "bfloat16":
+        return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+    groups = x.reshape(*x.shape[:-1], x.shape[-1] // ACTIVATION_GROUP, ACTIVATION_GROUP)
+    largest = jnp.abs(groups).max(-1, keepdims=True)
+    codes = jnp.round(groups * (127 / jnp.maximum(largest, SMALLEST_GROUP_MAXIMUM)))
+    return (codes * (largest * (1 / 127))).reshape(x.shape)
+
+
+def matmul(x: jax.Array, weight: Weight, options: Options) -> jax.Array:
+    x = round_activations(x, options.rounding(format_of(weight)))
+    return jnp.einsum("...i,oi->...o", x, as_float32(weight), precision="highest")
+
+
+def finish(call: Project, products: list[jax.Array]) -> Arrays:
+    """Everything that follows the matrix products."""
+    results = [y if bias is None else y + bias for y, bias in zip(products, call.biases, strict=True)]
+    if call.gated:
+        gate, up = results
+        results = [jax.nn.silu(gate) * up]
+    if call.residual is not None:
+        (only,) = results
+        results = [call.residual + only]
+    return tuple(jnp.where(call.real[..., None], y, 0) for y in results)
+
+
+def project_unfused(call: Project, matmul: Callable[[jax.Array, Weight, Options], jax.Array] = matmul) -> Arrays:
+    """The definition. A back end that has only a matrix product passes its own."""
+    x = call.x if call.norm is None else rms_norm(call.x, call.norm, call.epsilon)
+    return finish(call, [matmul(x, weight, call.options) for weight in call.weights])
+
+
+project = Operation[Project]("project", project_unfused)

@@ -1,0 +1,1 @@
+"""Weights that stay packed: the block formats, and their layouts in memory."""

@@ -1,0 +1,71 @@
+"""A matrix that stays in its file's type, and what any weight can do whether packed or not."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float32, Int32
+
+from realizar_jax.weights.formats import FORMATS, FloatFormat, Format
+
+
+def static(**kwargs: Any) -> Any:
+    """A dataclass field that belongs to a pytree's structure and is not one of its leaves."""
+    return field(metadata={"static": True}, **kwargs)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PackedArray(ABC):
+    """A matrix `[outputs, inputs]`. Each subclass is one layout of the same bits, made for one kind of device."""
+
+    layout: ClassVar[str]
+    data: Any
+    type: str = static()
+    shape: tuple[int, int] = static()
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.type]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(self.data))
+
+    @abstractmethod
+    def dequantize(self) -> Float32[Array, "outputs inputs"]:
+        """The whole matrix."""
+
+    @abstractmethod
+    def take(self, rows: Int32[Array, " count"]) -> Float32[Array, "count inputs"]:
+        """Some rows, without unpacking the others. The indices must be in range."""
+
+    @abstractmethod
+    def file_bytes(self) -> np.ndarray:
+        """The bytes that a GGUF file holds for this matrix, as `uint8[outputs, row_bytes]`."""
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(jax.jit(type(self).dequantize)(self), dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        return f"PackedArray({self.type}{list(self.shape)}, layout={self.layout!r})"
+
+
+Weight = PackedArray | jax.Array
+
+
+def as_float32(weight: Weight) -> jax.Array:
+    return weight.dequantize() if isinstance(weight, PackedArray) else weight.astype(jnp.float32)
+
+
+def take_rows(weight: Weight, rows: Int32[Array, " count"]) -> jax.Array:
+    return weight.take(rows) if isinstance(weight, PackedArray) else weight[rows].astype(jnp.float32)
+
+
+def format_of(weight: Weight) -> Format:
+    if isinstance(weight, PackedArray):
+        return weight.format
+    floats = (format for format in FORMATS.values() if isinstance(format, FloatFormat))
+    return next((format for format in floats if format.dtype == weight.dtype), FORMATS["F32"])

@@ -1,0 +1,115 @@
+"""The CPU layout: 32 rows interleaved, so that one vector load gives the same few columns of many rows.
+
+A panel holds its rows' blocks in order. Within a block each field is cut into words of four bytes (two for a float16
+scale), and every word is stored for all 32 rows before the next. A kernel reads a panel once, front to back, with
+one row in each lane, and never has to sum across lanes.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float32, Int32
+
+from realizar_jax.weights.formats import HALF_FIELDS, BlockFormat, FloatFormat, Format
+from realizar_jax.weights.packed import PackedArray
+from realizar_jax.weights.unpack import split_fields, unpack_blocks
+
+PANEL_ROWS = 32
+COLUMN_MULTIPLE = 32
+WORD_BYTES = 4
+_PACKING_BYTES = 1 << 19  # Packing a little at a time keeps the temporaries in cache.
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class PanelArray(PackedArray):
+    """`data` is `uint8[panels, blocks, 32 * block_bytes]`, or floats `[panels, words, 32, values_per_word]`."""
+
+    layout = "panels"
+
+    def dequantize(self) -> Float32[Array, "outputs inputs"]:
+        return self._values(self._rows(jnp))
+
+    def take(self, rows: Int32[Array, " count"]) -> Float32[Array, "count inputs"]:
+        panels, lanes = jnp.divmod(rows, PANEL_ROWS)
+        if isinstance(self.format, FloatFormat):
+            return self._values(self.data[panels, :, lanes])
+        offsets = jnp.asarray(_byte_offsets(self.format))[lanes]
+        return self._values(self.data[panels[:, None], :, offsets].swapaxes(1, 2))
+
+    def file_bytes(self) -> np.ndarray:
+        rows = self._rows(np)
+        if isinstance(self.format, BlockFormat):
+            rows = self.format.to_file(rows)
+        return np.ascontiguousarray(rows).reshape(self.shape[0], -1).view(np.uint8)
+
+    def _rows(self, xp: Any) -> Any:
+        data = xp.asarray(self.data)
+        rows = data.swapaxes(1, 2) if isinstance(self.format, FloatFormat) else _deinterleave(self.format, data, xp)
+        return rows.reshape(-1, *rows.shape[2:])[: self.shape[0]]
+
+    def _values(self, rows: jax.Array) -> jax.Array:
+        if isinstance(self.format, BlockFormat):
+            rows = unpack_blocks(self.format, split_fields(self.format, rows))
+        return rows.reshape(len(rows), self.shape[1]).astype(jnp.float32)
+
+
+def pack_panels(
+    format: Format, shape: tuple[int, int], raw: np.ndarray, allocate_zeros: Callable[[int], np.ndarray]
+) -> np.ndarray:
+    """A matrix's file bytes as the `data` of a `PanelArray`. Rows of zeros fill up the last panel."""
+    rows = raw.reshape(shape[0], -1)
+    panel_bytes = PANEL_ROWS * rows.shape[1]
+    panels = allocate_zeros(-(-shape[0] // PANEL_ROWS) * panel_bytes).reshape(-1, panel_bytes)
+    step = max(1, _PACKING_BYTES // panel_bytes)
+    for first in range(0, len(panels), step):
+        source = rows[first * PANEL_ROWS : (first + step) * PANEL_ROWS]
+        if spare := -len(source) % PANEL_ROWS:
+            source = np.pad(source, ((0, spare), (0, 0)))
+        _interleave(format, source.reshape(-1, PANEL_ROWS, rows.shape[1]), panels[first : first + step])
+    if isinstance(format, FloatFormat):
+        return panels.view(format.dtype).reshape(len(panels), -1, PANEL_ROWS, WORD_BYTES // format.block_bytes)
+    return panels.reshape(len(panels), -1, PANEL_ROWS * format.block_bytes)
+
+
+def _word_bytes(field: str) -> int:
+    return 2 if field in HALF_FIELDS else WORD_BYTES
+
+
+def _in_panel(span: slice) -> slice:
+    return slice(span.start * PANEL_ROWS, span.stop * PANEL_ROWS)
+
+
+def _interleave(format: Format, source: np.ndarray, panels: np.ndarray) -> None:
+    count = len(panels)
+    if isinstance(format, FloatFormat):
+        panels.view("u4").reshape(count, -1, PANEL_ROWS)[...] = source.view("u4").swapaxes(1, 2)
+        return
+    blocks = format.from_file(source.reshape(count, PANEL_ROWS, -1, format.block_bytes))
+    panels = panels.reshape(count, -1, PANEL_ROWS * format.block_bytes)
+    for name, span in format.spans.items():
+        word = f"u{_word_bytes(name)}"
+        target = panels[..., _in_panel(span)].view(word)
+        target.reshape(*target.shape[:2], -1, PANEL_ROWS)[...] = blocks[..., span].view(word).transpose(0, 2, 3, 1)
+
+
+def _deinterleave(format: BlockFormat, data: Any, xp: Any) -> Any:
+    """`[panels, blocks, 32 * block_bytes]` to `[panels, 32, blocks, block_bytes]`."""
+    panels, blocks, _ = data.shape
+    fields = [
+        data[..., _in_panel(span)].reshape(panels, blocks, -1, PANEL_ROWS, _word_bytes(name)).transpose(0, 3, 1, 2, 4)
+        for name, span in format.spans.items()
+    ]
+    return xp.concatenate([field.reshape(panels, PANEL_ROWS, blocks, -1) for field in fields], -1)
+
+
+@functools.cache
+def _byte_offsets(format: BlockFormat) -> np.ndarray:
+    """Where each row's bytes lie within one block of a panel."""
+    offsets = np.arange(PANEL_ROWS * format.block_bytes, dtype=np.int32)
+    return _deinterleave(format, offsets[None, None], np)[0, :, 0]
