@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
+from tokenizers.models import BPE
 
 from realizar_jax.errors import FileError, UnsupportedError
 from realizar_jax.text.decoding import SPACE_MARK, sentencepiece_decoder
@@ -81,8 +82,10 @@ def _byte_level(metadata: Metadata, vocab: dict[str, int]) -> tuple[tokenizers.T
     merges = []
     for merge in _strings(metadata, "merges"):
         left, _, right = merge.partition(" ")
+        if left not in vocab or right not in vocab or left + right not in vocab:
+            raise FileError(f"{_PREFIX}merges holds {merge!r}, which does not join two tokens into a third")
         merges.append((left, right))
-    backend = _bpe(vocab, merges, ignore_merges=rule.whole_words)
+    backend = tokenizers.Tokenizer(BPE(vocab, merges, ignore_merges=rule.whole_words))
     if _read(metadata, "normalizer.nfc", bool, default=False):
         backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in rule.patterns]
@@ -104,19 +107,12 @@ def _sentencepiece(metadata: Metadata, vocab: dict[str, int], types: list[int]) 
         if 0 < cut < len(token) and token[:cut] in vocab and token[cut:] in vocab
     ]
     unknown = next((token for token, index in vocab.items() if types[index] == _UNKNOWN), None)
-    backend = _bpe(vocab, merges, byte_fallback=True, unk_token=unknown)
+    backend = tokenizers.Tokenizer(BPE(vocab, merges, byte_fallback=True, unk_token=unknown))
     prefix = _read(metadata, "add_space_prefix", bool, default=True)
     marks = normalizers.Replace(" ", SPACE_MARK)
     backend.normalizer = normalizers.Sequence([normalizers.Prepend(SPACE_MARK), marks]) if prefix else marks
     backend.decoder = sentencepiece_decoder(prefix)
     return backend
-
-
-def _bpe(vocab: dict[str, int], merges: list[tuple[str, str]], **options: Any) -> tokenizers.Tokenizer:
-    try:
-        return tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges, **options))
-    except Exception as error:  # `tokenizers` raises nothing narrower.
-        raise FileError(f"the tokenizer's merges do not fit its tokens: {str(error)!r}") from error
 
 
 def _framing(metadata: Metadata, add_bos: bool) -> processors.TemplateProcessing:

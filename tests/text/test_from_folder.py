@@ -1,0 +1,97 @@
+import codecs
+import json
+
+import pytest
+import tokenizers
+from transformers import AutoTokenizer
+
+from realizar_jax.errors import FileError, InputError
+from realizar_jax.text.from_folder import tokenizer_from_folder
+
+CHAT = [{"role": "user", "content": "ab"}]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        {"legacy": True},
+        {"add_prefix_space": False},
+        {"tokenizer_class": "PreTrainedTokenizerFast"},
+        {"added_tokens_decoder": {"267": {"content": "<t>", "rstrip": True, "normalized": False, "special": False}}},
+        {"additional_special_tokens": ["<t>"]},
+        {"pad_token": {"__type": "AddedToken", "content": "<t>", "normalized": False}},
+    ],
+    ids=str,
+)
+def test_sentencepiece_equals_transformers(save_llama_style, config):
+    folder = save_llama_style(**config)
+    tokenizer, reference = tokenizer_from_folder(folder), AutoTokenizer.from_pretrained(folder)
+    for text in ["", "ab b", " a  b", "a</s>b", "a</s> b", "é😊\n", "a<t> b"]:
+        ids = reference.encode(text)
+        assert tokenizer.encode(text) == ids
+        assert tokenizer.encode(text, parse_special=False) == reference.encode(text, split_special_tokens=True)
+        for skip in (False, True):
+            assert tokenizer.decode(ids, skip_special=skip) == reference.decode(ids, skip_special_tokens=skip)
+
+
+def test_saved_padding_and_truncation_do_not_apply(save_llama_style, llama_style):
+    folder = save_llama_style()
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.enable_padding(length=4)
+    backend.enable_truncation(4)
+    backend.save(str(folder / "tokenizer.json"))
+    tokenizer = tokenizer_from_folder(folder)
+    assert [len(tokenizer.encode(text)) for text in ("a", "a b a b a b")] == [2, 7]
+
+
+def test_ids_that_pad_the_embedding_decode_to_nothing(save_llama_style):
+    folder = save_llama_style()
+    (folder / "config.json").write_text('{"vocab_size": 320}')
+    tokenizer = tokenizer_from_folder(folder)
+    assert tokenizer.decode([319, *tokenizer.encode("ab", add_special=False), 300]) == "ab"
+    with pytest.raises(InputError, match="320"):
+        tokenizer.decode([320])
+
+
+def test_the_template_file_wins_and_may_come_from_windows(save_llama_style):
+    folder = save_llama_style(chat_template="from the config")
+    (folder / "chat_template.jinja").write_bytes(b"{% if true %}\r\none\r\ntwo{% endif %}\r\n")
+    for path in folder.iterdir():
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
+    assert tokenizer_from_folder(folder).render(CHAT) == "one\ntwo"
+
+
+def test_named_templates_are_chosen_as_transformers_chooses(save_llama_style):
+    folder = save_llama_style(chat_template=[{"name": name, "template": name} for name in ("tool_use", "default")])
+    tokenizer, reference = tokenizer_from_folder(folder), AutoTokenizer.from_pretrained(folder)
+    for tools in (None, [{"type": "function"}]):
+        assert tokenizer.render(CHAT, tools=tools) == reference.apply_chat_template(CHAT, tools=tools, tokenize=False)
+
+
+def test_special_tokens_map_names_the_tokens_of_an_older_checkpoint(save_llama_style):
+    folder = save_llama_style(chat_template="{{ eos_token }}", eos_token=None)
+    (folder / "special_tokens_map.json").write_text(json.dumps({"eos_token": {"content": "</s>"}}))
+    assert tokenizer_from_folder(folder).render(CHAT) == "</s>"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("tokenizer.json", None),
+        ("tokenizer.json", b'{"model": {'),
+        ("tokenizer.json", b"\xff\xfe"),
+        ("tokenizer_config.json", b"[]"),
+        ("tokenizer_config.json", b'{"bos_token": 7}'),
+        ("tokenizer_config.json", b'{"chat_template": [{"name": "default"}]}'),
+        ("config.json", b'{"vocab_size": "many"}'),
+    ],
+)
+def test_a_missing_or_damaged_file_is_named(save_llama_style, name, content):
+    folder = save_llama_style()
+    if content is None:
+        (folder / name).unlink()
+    else:
+        (folder / name).write_bytes(content)
+    with pytest.raises(FileError, match=name):
+        tokenizer_from_folder(folder)
