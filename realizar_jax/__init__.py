@@ -1,6 +1,7 @@
 """Language models from GGUF and SafeTensors files as pure JAX functions, with their weights packed."""
 
 from realizar_jax.errors import FileError, InputError, NumericalError, RealizarError, UnsupportedError
+from realizar_jax.loading import describe, load, load_tokenizer
 from realizar_jax.loading.synthetic import random_model
 from realizar_jax.model import blocks
 from realizar_jax.model.cache import Cache, init_cache
@@ -21,8 +22,11 @@ __all__ = [
     "RealizarError",
     "UnsupportedError",
     "blocks",
+    "describe",
     "forward",
     "init_cache",
+    "load",
+    "load_tokenizer",
     "random_model",
     "score",
 ]

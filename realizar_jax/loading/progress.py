@@ -1,0 +1,38 @@
+"""A progress bar that appears only once the work has proved long."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+DELAY_SECONDS = 1.0
+
+
+@contextmanager
+def byte_progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call with each count of bytes done. Draws in a terminal or a notebook, never in a log."""
+    started, done, bar = time.monotonic(), 0, None
+
+    def advance(count: int) -> None:
+        nonlocal done, bar
+        done += count
+        if bar is None and time.monotonic() - started >= DELAY_SECONDS:
+            bar = stack.enter_context(_bar(title, total))
+        if bar is not None:
+            bar(done)
+
+    with ExitStack() as stack:
+        yield advance
+
+
+@contextmanager
+def _bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress
+
+    console = Console(file=sys.stderr)
+    hidden = not (console.is_terminal or console.is_jupyter)
+    columns = (title, BarColumn(), DownloadColumn())
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=hidden) as progress:
+        task = progress.add_task(title, total=total)
+        yield lambda done: progress.update(task, completed=done)

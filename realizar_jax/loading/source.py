@@ -1,0 +1,131 @@
+"""What a source such as "owner/name:Q4_K_M" or a path refers to, and which of its files holds the weights."""
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from realizar_jax.errors import FileError, InputError, UnsupportedError
+from realizar_jax.formats.gguf import part_names
+from realizar_jax.formats.safetensors import read_index
+
+INDEX = "model.safetensors.index.json"
+
+_HUB_PREFIX = "hf://"
+_HUB_ID = re.compile(r"(\w[\w.-]*)/\w[\w.-]*", re.ASCII)
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin")
+_QUANT = re.compile(r"(?<![A-Z\d])((?:UD-)?[IT]?Q\d(?:_[A-Z\d]{1,3})*|(?:BF|FP?)(?:16|32)|MXFP4(?:_MOE)?)(?![A-Z\d])")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A local folder or a hub repository."""
+
+    label: str
+    names: Collection[str]
+    fetch: Callable[[Iterable[str]], Path]
+    """Makes these files local, and returns the folder that their names are relative to."""
+    entry: str | None
+    """The GGUF file, SafeTensors file or index to load. None if there is no such file."""
+
+    @property
+    def gguf(self) -> str | None:
+        """The entry, if it is to be read as GGUF. That includes files with no suffix, as Ollama stores them."""
+        return None if self.entry is None or self.entry == INDEX or _is_safetensors(self.entry) else self.entry
+
+    def fetch_present(self, names: Iterable[str]) -> Path:
+        return self.fetch(name for name in names if name in self.names)
+
+    def no_weights(self) -> FileError | UnsupportedError:
+        if pickles := sorted(name for name in self.names if re.fullmatch(r"pytorch_model.*\.bin|.*\.pth?", name)):
+            return UnsupportedError(f"{self.label} has only PyTorch pickles ({pickles[0]}); convert to SafeTensors")
+        return FileError(f"{self.label} has no .gguf file, model.safetensors or {INDEX}")
+
+
+def resolve(source: str | os.PathLike[str]) -> Source:
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise InputError(f"a source is a hub id or a path, not {source!r}")
+    text = os.fspath(source)
+    location, _, quant = text.removeprefix(_HUB_PREFIX).partition(":")
+    if text.startswith(_HUB_PREFIX):
+        return _from_hub(location, quant)
+    try:
+        if (path := _expand(text)).exists():
+            return _from_folder(path, "") if path.is_dir() else _from_file(path)
+        folder, _, label = text.rpartition(":")
+        if folder and _expand(folder).is_dir():
+            return _from_folder(_expand(folder), label)
+        hub_id = _HUB_ID.fullmatch(location) if isinstance(source, str) else None
+        if hub_id and Path(hub_id[1]).is_dir():
+            raise FileError(f"{text} does not exist in the folder {hub_id[1]} (for the hub, write {_HUB_PREFIX}{text})")
+    except OSError as error:
+        raise FileError(f"{text} cannot be read: {error.strerror}") from error
+    if hub_id and (quant or not location.lower().endswith(_FILE_SUFFIXES)):
+        return _from_hub(location, quant)
+    bare_word = isinstance(source, str) and re.fullmatch(r"[\w-]+", text)
+    raise FileError(f"{text} does not exist" + (" (a hub id has the form owner/name)" if bare_word else ""))
+
+
+def _expand(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111  (Path.expanduser raises on a file named "~draft")
+
+
+def _from_file(path: Path) -> Source:
+    names = [other.name for other in path.parent.iterdir()]
+    is_shard = _is_safetensors(path.name) and INDEX in names and path.name in read_index(path.with_name(INDEX))
+    return Source(str(path.parent), names, lambda _: path.parent, INDEX if is_shard else path.name)
+
+
+def _from_folder(folder: Path, quant: str) -> Source:
+    names = [path.name for path in folder.iterdir()]
+    return Source(str(folder), names, lambda _: folder, _choose(str(folder), names, quant))
+
+
+def _from_hub(repo_id: str, quant: str) -> Source:
+    from realizar_jax.loading.hub import Repository  # the hub's client is slow to import
+
+    repository = Repository(repo_id)
+    label = f"the downloaded copy of {repo_id} (the hub cannot be reached)" if repository.offline else repo_id
+    return Source(label, repository.names, repository.fetch, _choose(label, repository.names, quant))
+
+
+def _choose(label: str, names: Collection[str], quant: str) -> str | None:
+    """SafeTensors in the order that transformers looks for them, unless a quantisation is asked for; then GGUF."""
+    visible = sorted(name for name in names if not PurePosixPath(name).name.startswith("."))
+    if not quant:
+        for name in ("model.safetensors", INDEX):
+            if name in names:
+                return name
+        others = [name for name in visible if _is_safetensors(name) and "/" not in name]
+        if len(others) == 1 and "config.json" in names:
+            return others[0]
+
+    quants = {name: _quant_of(name) for name in visible if _is_gguf_model(name)}
+    matches = [name for name in quants if not quant or quant.upper() in (quants[name].upper(), name.upper())]
+    if len(matches) == 1:
+        return matches[0]
+    if not quant and not matches:
+        return None
+    labels = list(quants.values())
+    choices = ", ".join(sorted(short if labels.count(short) == 1 else name for name, short in quants.items()))
+    if matches:
+        raise FileError(f"{label} has several GGUF files; after a colon, name one of: {choices}")
+    raise FileError(f"{label} has no GGUF file for {quant}; it has: {choices or 'none'}")
+
+
+def _is_safetensors(name: str) -> bool:
+    return name.lower().endswith(".safetensors")
+
+
+def _is_gguf_model(name: str) -> bool:
+    """Vision projectors, importance matrices and later parts of a split file sit beside models, and are none."""
+    lower = name.lower()
+    accessory = "mmproj" in lower or ("imatrix" in lower and _quant_of(name) == name)
+    return lower.endswith(".gguf") and not accessory and part_names(name)[0] == name
+
+
+def _quant_of(name: str) -> str:
+    """The quantisation in a file's name, such as Q4_K_M. A file with none goes by its whole name."""
+    found = _QUANT.findall(name.upper())
+    return found[-1] if found else name
