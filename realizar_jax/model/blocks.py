@@ -42,7 +42,7 @@ def context(
     config = model.config
     slots = jnp.where(mask, start[:, None] + jnp.cumsum(mask, -1, dtype=jnp.int32) - 1, -1)
     exponents = np.arange(0, config.head_size, 2, dtype=np.float32) / config.head_size
-    frequencies = 1 / np.float32(config.rope_base) ** exponents / np.float32(config.rope_divisors or 1)
+    frequencies = 1 / np.float32(config.rope_base) ** exponents / np.asarray(config.rope_divisors or 1, np.float32)
     angles = (slots if positions is None else positions).astype(jnp.float32)[..., None] * frequencies
     return Context(mask, slots, jnp.cos(angles), jnp.sin(angles), config, model.options)
 

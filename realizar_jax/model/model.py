@@ -60,7 +60,7 @@ class Model:
     embedding: Weight
     layers: tuple[Layer, ...]
     final_norm: jax.Array
-    head: Weight | None
+    head: Weight | None = None
     """None when the embedding serves as the output head too."""
     config: Config = static()
     options: Options = static()
@@ -76,7 +76,7 @@ class Model:
             Layer(Attention(**parts[f"layers.{index}.attention"]), Mlp(**parts[f"layers.{index}.mlp"]))
             for index in range(config.layers)
         )
-        return cls(**{"head": None, **parts[""]}, layers=layers, config=config, options=options)
+        return cls(**parts[""], layers=layers, config=config, options=options)
 
     @property
     def weights(self) -> dict[str, Weight]:

@@ -10,7 +10,7 @@ def resolve_device(device: "str | jax.Device | None") -> jax.Device:
     if isinstance(device, jax.Device):
         return device
     if device is None:
-        default = jax.config.jax_default_device
+        default = jax.default_device.value
         return resolve_device(default) if default else jax.local_devices()[0]
     platform, _, index = str(device).lower().partition(":")
     if platform not in ("cpu", "gpu", "cuda", "tpu") or not (index or "0").isdecimal():
