@@ -1,0 +1,39 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Why is the sky blue?
+BIN := .venv/bin
+
+.PHONY: run test test-llamacpp lint bench
+
+# The shell expands these, so a prompt may hold quotes.
+run: export MODEL := $(value MODEL)
+run: export PROMPT := $(value PROMPT)
+run: .venv/has-runtime
+	$(BIN)/realizar-jax run -- "$$MODEL" "$$PROMPT"
+
+test: .venv/has-test
+	$(BIN)/python -m pytest $(ARGS)
+
+test-llamacpp: .venv/has-test .venv/has-peers
+	$(BIN)/python -m pytest -m llamacpp $(ARGS)
+
+lint: .venv/has-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/has-test .venv/has-peers
+	$(BIN)/python -m benchmarks.cpu $(ARGS)
+
+.venv/has-runtime: pyproject.toml
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+# One stamp for each extra of pyproject.toml.
+.venv/has-%: .venv/has-runtime
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,28 @@
+"""The processor that a build is for and a measurement is taken on. Linux only."""
+
+import os
+from pathlib import Path
+
+_IDENTITY = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
+
+
+def processor() -> dict[str, str]:
+    """Its name, and everything that a native build depends on."""
+    first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())}
+    return {key: fields[key] for key in (*_IDENTITY, "flags", "Features") if key in fields}
+
+
+def processor_name() -> str:
+    """With its family and model numbers, since a virtual machine gives only the brand."""
+    fields = processor()
+    return ", ".join(f"{key} {value}".removeprefix("model name ") for key, value in fields.items() if key in _IDENTITY)
+
+
+def cores() -> list[int]:
+    """One logical processor for each core that we may use: two threads on a core slow every engine down."""
+    by_core: dict[str, int] = {}
+    for index in sorted(os.sched_getaffinity(0)):
+        siblings = Path(f"/sys/devices/system/cpu/cpu{index}/topology/thread_siblings_list").read_text()
+        by_core.setdefault(siblings, index)
+    return list(by_core.values())
