@@ -1,6 +1,12 @@
 """Language models from GGUF and SafeTensors files as pure JAX functions, with their weights packed."""
 
 from realizar_jax.errors import FileError, InputError, NumericalError, RealizarError, UnsupportedError
+from realizar_jax.generation.completion import complete, stream
+from realizar_jax.generation.generate import generate
+from realizar_jax.generation.results import Completion, Finish, Generation, Stats
+from realizar_jax.generation.sampler import Sampler
+from realizar_jax.generation.sampling import sample
+from realizar_jax.generation.steps import decode_step, prefill
 from realizar_jax.loading import describe, load, load_tokenizer
 from realizar_jax.loading.synthetic import random_model
 from realizar_jax.model import blocks
@@ -12,21 +18,32 @@ from realizar_jax.weights.packed import PackedArray
 
 __all__ = [
     "Cache",
+    "Completion",
     "Config",
     "FileError",
+    "Finish",
+    "Generation",
     "InputError",
     "Model",
     "NumericalError",
     "Output",
     "PackedArray",
     "RealizarError",
+    "Sampler",
+    "Stats",
     "UnsupportedError",
     "blocks",
+    "complete",
+    "decode_step",
     "describe",
     "forward",
+    "generate",
     "init_cache",
     "load",
     "load_tokenizer",
+    "prefill",
     "random_model",
+    "sample",
     "score",
+    "stream",
 ]

@@ -1,0 +1,1 @@
+"""Choosing tokens, the decode loop, and text in and out."""

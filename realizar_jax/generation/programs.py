@@ -1,0 +1,45 @@
+"""Compiles ahead of each call, so that the time it takes can be kept out of the rates."""
+
+import functools
+import inspect
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+
+class Programs:
+    """Compiles for one device, and keeps a clock that stands still while it does."""
+
+    def __init__(self, device: jax.Device) -> None:
+        self._device = device
+        self.compile_seconds = 0.0
+
+    def clock(self) -> float:
+        return time.perf_counter() - self.compile_seconds
+
+    def compile(self, function: Callable[..., Any], *args: Any, **static: Any) -> jax.stages.Compiled:
+        """`function` for arguments of these shapes. It takes over the one named `cache`, and updates it in place."""
+        leaves, tree = jax.tree.flatten(args)
+        types = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        slot = _slot(function, self._device, tree, types, *static.items())
+        if not slot:
+            start = time.perf_counter()
+            sharding = jax.sharding.SingleDeviceSharding(self._device)
+            shapes = tree.unflatten(jax.ShapeDtypeStruct(*type_, sharding=sharding) for type_ in types)
+            donated = inspect.signature(function).parameters.keys() & {"cache"}
+            jitted = jax.jit(function, static_argnames=tuple(static), donate_argnames=tuple(donated))
+            slot.append(jitted.lower(*shapes, **static).compile())
+            self.compile_seconds += time.perf_counter() - start
+        return slot[0]
+
+    def run(self, function: Callable[..., Any], *args: Any, **static: Any) -> Any:
+        """Waits for the result, so that the device is idle if the clock stops next, and Ctrl-C finds no queue."""
+        return jax.block_until_ready(self.compile(function, *args, **static)(*args))
+
+
+@functools.lru_cache(maxsize=256)
+def _slot(*signature: Any) -> list[jax.stages.Compiled]:
+    """Where the program with this signature is kept. It refers to no weights."""
+    return []
