@@ -27,7 +27,8 @@ class Fields:
         value = self.values.get(self.prefix + key)
         if value is None:
             return default
-        return value.tolist() if isinstance(value, np.ndarray) else value
+        # No setting is an array, so one is wanted only for an error message.
+        return value[:8].tolist() if isinstance(value, np.ndarray) else value
 
     def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self.get(key, default)

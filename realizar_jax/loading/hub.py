@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import huggingface_hub as hub
-from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 
 from realizar_jax.errors import FileError
 
@@ -23,7 +23,7 @@ class Repository:
         except Exception as error:
             try:
                 snapshot = Path(hub.snapshot_download(repo_id, allow_patterns=[], local_files_only=True))
-            except LocalEntryNotFoundError:
+            except (LocalEntryNotFoundError, HFValidationError):
                 raise FileError(f"{repo_id} is not a local file or folder, and {_explain(error)}") from error
             self._snapshot, self.offline = snapshot, True
             self.names = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
@@ -55,4 +55,6 @@ def _explain(error: Exception) -> str:
         return "the repository is gated (accept its terms on the hub, then run `hf auth login`)"
     if isinstance(error, RepositoryNotFoundError):
         return "the hub has no such repository (for a private one, run `hf auth login`)"
+    if isinstance(error, HFValidationError):
+        return "it is not a valid hub id"
     return f"the request to the hub failed ({type(error).__name__}: {' '.join(str(error).split())})"

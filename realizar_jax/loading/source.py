@@ -44,9 +44,9 @@ class Source:
 
 
 def resolve(source: str | os.PathLike[str]) -> Source:
-    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+    text = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
+    if not text or "\0" in text:
         raise InputError(f"a source is a hub id or a path, not {source!r}")
-    text = os.fspath(source)
     location, _, quant = text.removeprefix(_HUB_PREFIX).partition(":")
     if text.startswith(_HUB_PREFIX):
         return _from_hub(location, quant)
