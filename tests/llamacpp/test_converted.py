@@ -1,9 +1,8 @@
 """Files from llama.cpp's converter, against transformers on the checkpoints that they came from."""
 
-import shutil
-
 import numpy as np
 import pytest
+import sentencepiece
 import tokenizers
 import torch
 import transformers
@@ -36,13 +35,14 @@ def test_smollm2_matches_transformers(smollm2):
     [("llama", {}), ("llama3", {"attention_bias": True, "mlp_bias": True}), ("qwen2", {}), ("qwen3", {})],
     ids=["llama", "llama3-biased", "qwen2", "qwen3"],
 )
-def test_small_random_models_match_transformers(variant, overrides, smollm2, tmp_path):
-    # The converter insists on a tokenizer that it knows.
-    folder, vocab_size = tmp_path / "checkpoint", 49152
-    reference = save_tiny(folder, variant, vocab_size=vocab_size, **overrides)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(smollm2 / name, folder / name)
-    tokens = np.random.default_rng(0).integers(vocab_size, size=(2, 70))
+def test_small_random_models_match_transformers(variant, overrides, tmp_path):
+    folder = tmp_path / "checkpoint"
+    reference = save_tiny(folder, variant, **overrides)
+    # The converter insists on a tokenizer, and takes any SentencePiece model.
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["a few letters"]), model_prefix=folder / "tokenizer", model_type="char"
+    )
+    tokens = np.random.default_rng(0).integers(reference.config.vocab_size, size=(2, 70))
     expected = reference_logits(reference, tokens)
 
     model = rj.load(llamacpp.convert(folder, tmp_path / "model.gguf"), precision="exact")
