@@ -1,18 +1,46 @@
-"""Kernels for this platform."""
+"""CPU kernels, generated from Python through LLVM and called inside jit."""
 
+import jax
 from jax.typing import DTypeLike
 
-from realizar_jax.ops.attention import attend_unfused as attend
+from realizar_jax.ops.attention import Attend, attend_unfused
+from realizar_jax.ops.cpu.attention import HEAD_SIZES, attend_blocks
+from realizar_jax.ops.cpu.library import instruction_set
+from realizar_jax.ops.cpu.projection import project_panels
+from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.options import Options
-from realizar_jax.ops.projection import project_unfused as project
-from realizar_jax.weights.packed import Weight
-
-__all__ = ["attend", "attention_kernel", "matmul_kernel", "project"]
+from realizar_jax.ops.projection import Project, matmul, project_unfused
+from realizar_jax.weights.packed import Weight, format_of
+from realizar_jax.weights.panels import PanelArray
 
 
 def matmul_kernel(weight: Weight, options: Options) -> str | None:
-    return None
+    isa = instruction_set()
+    return isa.name if isa and isinstance(weight, PanelArray) else None
 
 
 def attention_kernel(head_size: int, cache_dtype: DTypeLike) -> str | None:
-    return None
+    isa = instruction_set()
+    return isa.name if isa and head_size in HEAD_SIZES else None
+
+
+def project(call: Project) -> Arrays:
+    isa = instruction_set()
+    served = [matmul_kernel(weight, call.options) is not None for weight in call.weights]
+    roundings = {call.options.rounding(format_of(weight)) for weight in call.weights}
+    if isa and all(served) and len(roundings) == 1:
+        return project_panels(call, isa, roundings.pop())
+
+    def one_product(x: jax.Array, weight: Weight, options: Options) -> jax.Array:
+        if matmul_kernel(weight, options) is None:
+            return matmul(x, weight, options)
+        return project(Project(x=x, weights=(weight,), biases=(None,), real=call.real, options=options))[0]
+
+    return project_unfused(call, one_product)
+
+
+def attend(call: Attend) -> Arrays:
+    isa = instruction_set()
+    if isa and attention_kernel(call.q.shape[-1], call.keys.dtype):
+        return attend_blocks(call, isa)
+    return attend_unfused(call)

@@ -1,0 +1,172 @@
+"""The three ways to multiply a group of 32 activations by 32 columns of weights.
+
+Each says how a token's group is stored as a *record*, which *operands* it unpacks from a panel, and how the two
+meet. Every row sums its groups in order whatever the tile, so a result does not depend on the other tokens.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from realizar_jax.ops.cpu import maths
+from realizar_jax.ops.cpu.emit import F32, I8, I32, Value, Variable
+from realizar_jax.ops.cpu.isa import InstructionSet
+from realizar_jax.ops.cpu.panel_block import EACH_BYTE, PanelBlock
+from realizar_jax.ops.options import ACTIVATION_GROUP as GROUP
+from realizar_jax.ops.options import Rounding
+from realizar_jax.ops.projection import SMALLEST_GROUP_MAXIMUM
+from realizar_jax.weights.formats import BlockFormat, Format
+
+Operand = tuple[str, int]
+"""A kind, and a column within the group."""
+Fetch = Callable[[Operand], list[Value]]
+"""Gives an operand for each vector of rows in the tile."""
+Totals = Sequence[Sequence[Variable]]
+"""The sums so far, for each token and vector of rows."""
+
+
+@dataclass(frozen=True)
+class Arithmetic(ABC):
+    isa: InstructionSet
+    rounding: Rounding
+
+    @property
+    @abstractmethod
+    def record_bytes(self) -> int: ...
+
+    @property
+    def largest_tile(self) -> int:
+        return self.isa.float_tile
+
+    @abstractmethod
+    def write_record(self, record: Value, activations: Value) -> None: ...
+
+    @abstractmethod
+    def operands(self, format: Format) -> list[Operand]: ...
+
+    @abstractmethod
+    def unpack(self, block: PanelBlock, kind: str, column: int) -> Value: ...
+
+    @abstractmethod
+    def accumulate(self, format: Format, totals: Totals, fetch: Fetch, records: Sequence[Value]) -> None: ...
+
+
+class FloatArithmetic(Arithmetic):
+    record_bytes = 4 * GROUP
+
+    def write_record(self, record: Value, activations: Value) -> None:
+        if self.rounding == "bfloat16":
+            activations = maths.narrow(activations, "bfloat16").to(I32) << 16
+        record.store(activations)
+
+    def operands(self, format: Format) -> list[Operand]:
+        return [("value", column) for column in range(GROUP)]
+
+    def unpack(self, block: PanelBlock, kind: str, column: int) -> Value:
+        return block.value(column)
+
+    def accumulate(self, format: Format, totals: Totals, fetch: Fetch, records: Sequence[Value]) -> None:
+        for index, operand in enumerate(self.operands(format)):
+            weights = fetch(operand)
+            for record, sums in zip(records, totals, strict=True):
+                activation = (record + 4 * index).load(F32).splat(self.isa.lanes)
+                for weight, total in zip(weights, sums, strict=True):
+                    total.value = self._add_product(total.value, weight.view(F32), activation)
+
+    def _add_product(self, total: Value, weights: Value, activations: Value) -> Value:
+        return weights.fma(activations, total)
+
+
+class Bfloat16Arithmetic(FloatArithmetic):
+    """Two columns an instruction."""
+
+    record_bytes = 2 * GROUP
+
+    def write_record(self, record: Value, activations: Value) -> None:
+        record.store(maths.narrow(activations, "bfloat16"))
+
+    def operands(self, format: Format) -> list[Operand]:
+        return [("pair", column) for column in range(0, GROUP, 2)]
+
+    def unpack(self, block: PanelBlock, kind: str, column: int) -> Value:
+        return block.word(2 * column)
+
+    def _add_product(self, total: Value, weights: Value, activations: Value) -> Value:
+        return self.isa.bfloat16_dot(total, weights, activations)
+
+
+class ByteArithmetic(Arithmetic):
+    """Codes multiply as they are stored. Sums of the activations then make up for the zero point and the minimum."""
+
+    # After the 32 codes: their scale, the negated sum of their values, and the negated sums of spans of codes.
+    _SCALE, _VALUE_SUM = GROUP, GROUP + 4
+    _SPANS = ((0, GROUP), (0, GROUP // 2), (GROUP // 2, GROUP))
+    record_bytes = GROUP + 8 + 4 * len(_SPANS)
+
+    @property
+    def largest_tile(self) -> int:
+        return self.isa.byte_tile
+
+    def write_record(self, record: Value, activations: Value) -> None:
+        # Compared as integers, NaN is the largest, so it reaches the scale and from there every result.
+        largest = (activations.view(I32) & 0x7FFFFFFF).fold(Value.maximum).view(F32)
+        codes = maths.nearest_integer(activations * (127 / largest.maximum(SMALLEST_GROUP_MAXIMUM)))
+        scale = largest * (1 / 127)
+        halves = [-half.sum() for half in codes.split(2)]
+        whole = halves[0] + halves[1]
+        record.store(codes.to(I8))
+        (record + self._SCALE).store(scale)
+        (record + self._VALUE_SUM).store(whole.to(F32) * scale)
+        for span, total in zip(self._SPANS, (whole, *halves), strict=True):
+            self._code_sum(record, span).store(total)
+
+    def operands(self, format: Format) -> list[Operand]:
+        assert isinstance(format, BlockFormat)
+        codes = [("codes", column) for column in range(0, GROUP, 4)]
+        scales = [("scale", column) for column in range(0, GROUP, format.group)]
+        return codes + scales + [("minimum", 0)] * format.has_minimum
+
+    def unpack(self, block: PanelBlock, kind: str, column: int) -> Value:
+        if kind == "codes":
+            return block.codes(column) ^ self._bias(block.format) * EACH_BYTE
+        return block.scale(column) if kind == "scale" else block.minimum(column)
+
+    def accumulate(self, format: Format, totals: Totals, fetch: Fetch, records: Sequence[Value]) -> None:
+        assert isinstance(format, BlockFormat)
+        lanes, zero = self.isa.lanes, format.zero + self._bias(format)
+        for start in range(0, GROUP, format.group):
+            span = (start, start + format.group)
+            starts = [self._code_sum(record, span).load(I32).splat(lanes) * zero for record in records]
+            sums = [[self.isa.byte_sums(first, format.codes.bits) for _ in totals[0]] for first in starts]
+            for column in range(*span, 4):
+                weights = fetch(("codes", column))
+                for record, token_sums in zip(records, sums, strict=True):
+                    activations = (record + column).load(I32).splat(lanes)
+                    for codes, byte_sums in zip(weights, token_sums, strict=True):
+                        byte_sums.add(codes, activations)
+            scales = fetch(("scale", start))
+            for record, token_sums, token_totals in zip(records, sums, totals, strict=True):
+                for scale, byte_sums, total in zip(scales, token_sums, token_totals, strict=True):
+                    scaled = byte_sums.total().to(F32) * scale.view(F32)
+                    total.value = scaled.fma((record + self._SCALE).load(F32), total.value)
+        if format.has_minimum:
+            assert format.group == GROUP
+            minima = fetch(("minimum", 0))
+            for record, token_totals in zip(records, totals, strict=True):
+                for minimum, total in zip(minima, token_totals, strict=True):
+                    total.value = minimum.view(F32).fma((record + self._VALUE_SUM).load(F32), total.value)
+
+    def _code_sum(self, record: Value, span: tuple[int, int]) -> Value:
+        return record + (self._VALUE_SUM + 4 + 4 * self._SPANS.index(span))
+
+    def _bias(self, format: Format) -> int:
+        """What makes signed codes unsigned, where the instruction needs that."""
+        signed = isinstance(format, BlockFormat) and format.codes.signed
+        return 128 if signed and not self.isa.byte_sums.takes_signed_codes else 0
+
+
+def arithmetic_for(isa: InstructionSet, rounding: Rounding) -> Arithmetic:
+    if rounding == "int8":
+        return ByteArithmetic(isa, rounding)
+    paired = rounding == "bfloat16" and isa.has_bfloat16_dot
+    return (Bfloat16Arithmetic if paired else FloatArithmetic)(isa, rounding)

@@ -1,0 +1,178 @@
+"""Spreading a loop over XLA's own threads.
+
+A caller posts its loop on a free board and starts on it at once. Helpers from XLA's pool claim what they can. The
+caller waits only for iterations that somebody has claimed, so a busy pool slows it down and can never block it.
+A helper lingers briefly after its last claim, because waking a thread takes longer than a small product.
+"""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+from llvmlite import ir
+
+from realizar_jax.errors import InputError
+from realizar_jax.ops.cpu import library
+from realizar_jax.ops.cpu.emit import CACHE_LINE, I8, I32, I64, POINTER, VOID, Code, Value, Variable, ceil_div
+from realizar_jax.ops.cpu.isa import InstructionSet
+from realizar_jax.ops.cpu.xla_abi import Handler, Struct, call_api
+
+_BOARDS = 8  # With more callers than this at once, the rest work alone.
+_LINGER_TICKS = int(os.environ.get("T_LINGER", 300_000))  # Of the cycle counter: about 0.1 ms.
+_SPINS_BEFORE_YIELD = 4096
+# A board's fields. Those that different threads write lie on different cache lines.
+_UNCLAIMED, _COUNT, _TASK, _CLOSURE, _SHARES, _DONE, _TAKEN = 0, 8, 16, 24, 32, CACHE_LINE, 2 * CACHE_LINE
+_BOARD_BYTES = 4 * CACHE_LINE
+_HELPERS = _BOARDS * _BOARD_BYTES  # After the boards: how many helpers are running or on their way.
+
+Captured = TypeVar("Captured")
+
+
+def thread_limit(cpu_max: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
+    """REALIZAR_THREADS, or else the container's CPU quota. The size of XLA's pool is a further limit."""
+    if asked := os.environ.get("REALIZAR_THREADS"):
+        if not asked.isdecimal() or int(asked) < 1:
+            raise InputError(f"REALIZAR_THREADS must be a positive integer, not {asked!r}")
+        return int(asked)
+    with contextlib.suppress(OSError, ValueError):  # No such file, or a quota of "max".
+        quota, period = map(int, cpu_max.read_text().split())
+        return math.ceil(quota / period)
+    return os.cpu_count() or 1
+
+
+def link_pool(isa: InstructionSet) -> str:
+    return library.link(write_pool, isa, thread_limit())
+
+
+@contextlib.contextmanager
+def parallel(handler: Handler, pool: str, count: Value, captured: Captured) -> Iterator[tuple[Value, Captured]]:
+    """A loop whose body is written into a function of its own, where it sees the pytree `captured` and nothing else."""
+    values, tree = jax.tree.flatten(captured)
+    closure = handler.stack(8 * len(values))
+    for slot, value in enumerate(values):
+        (closure + 8 * slot).store(value)
+    task = Code(handler.module, handler.module.get_unique_name("task"), [POINTER, I64, I64])
+    task.function.linkage = "internal"
+    shared, start, stop = task.arguments
+    inside: Any = tree.unflatten((shared + 8 * slot).load(value.type) for slot, value in enumerate(values))
+    with task.loop(stop, start=start) as index:
+        yield index, inside
+    task.finish()
+    handler.call(pool, VOID, handler.frame.address, handler.address_of(task.function), closure, count)
+
+
+def write_pool(module: ir.Module, name: str, isa: InstructionSet, limit: int) -> None:
+    """`name(frame, task, closure, count)` calls `task(closure, start, stop)` on parts that cover `range(count)`."""
+    kind = ir.ArrayType(I8, _HELPERS + CACHE_LINE)
+    state = ir.GlobalVariable(module, kind, "state")
+    state.initializer, state.linkage, state.align = ir.Constant(kind, None), "internal", CACHE_LINE
+    helper = _write_helper(module, state)
+
+    code = Code(module, name, [POINTER, POINTER, POINTER, I64])
+    frame, (task, closure, count) = Struct("CallFrame", code.arguments[0]), code.arguments[1:]
+    pool_size = code.stack(8)
+    pool_size.store(code.value(1))
+    with code.when(count > 1):
+        call_api(frame, "ThreadPool_NumThreads", num_threads=pool_size)
+    threads = pool_size.load(I64).minimum(limit).minimum(count)
+    with code.when(threads > 1), code.loop(_HELPERS, step=_BOARD_BYTES) as offset:
+        board = code.address_of(state) + offset
+        with code.when(_swap(board + _TAKEN, code.value(0), code.value(1))):
+            for field, value in ((_COUNT, count), (_TASK, task), (_CLOSURE, closure), (_DONE, code.value(0))):
+                (board + field).store(value)
+            _write(board + _SHARES, 2 * threads)
+            _write(board + _UNCLAIMED, count, "seq_cst")
+            _summon(frame, code.address_of(state) + _HELPERS, threads - 1, helper)
+            _work(board)
+            _wait(board + _DONE, count)
+            _write(board + _TAKEN, code.value(0))
+            code.finish()
+    code.call(task, VOID, closure, code.value(0), count)
+    code.finish()
+
+
+def _write_helper(module: ir.Module, state: ir.GlobalVariable) -> ir.Function:
+    code = Code(module, "helper", [POINTER])
+    code.function.linkage = "internal"
+    boards = code.address_of(state)
+
+    def now() -> Value:
+        return code.call("llvm.readcyclecounter", I64)
+
+    def work_if_any(then: Any) -> None:
+        with code.loop(_HELPERS, step=_BOARD_BYTES) as offset, code.when(_read(boards + offset + _UNCLAIMED) > 0):
+            _work(boards + offset)
+            then()
+
+    deadline = Variable(now() + _LINGER_TICKS)
+
+    def stay() -> None:
+        deadline.value = now() + _LINGER_TICKS
+
+    with code.repeat(lambda: now() < deadline.value):
+        work_if_any(then=stay)
+        _pause(code)
+    _add(boards + _HELPERS, code.value(-1))
+    work_if_any(then=lambda: None)  # A loop posted just now has counted on this helper.
+    code.finish()
+    return code.function
+
+
+def _summon(frame: Struct, helpers: Value, wanted: Value, helper: ir.Function) -> None:
+    code = helpers.code
+    with code.loop(wanted - _read(helpers)):
+        _add(helpers, code.value(1))
+        scheduled = call_api(frame, "ThreadPool_Schedule", task=code.address_of(helper), data=helpers)
+        with code.when(scheduled ^ 1):
+            _add(helpers, code.value(-1))
+
+
+def _work(board: Value) -> None:
+    """Claims shrink as the loop drains: long runs of memory first, and an even finish."""
+    code = board.code
+    with code.repeat(lambda: _read(board + _UNCLAIMED) > 0):
+        unclaimed = _read(board + _UNCLAIMED)
+        claim = ceil_div(unclaimed, _read(board + _SHARES))
+        # The rest of the board is read after the claim, which keeps its owner waiting.
+        with code.when(claim > 0), code.when(_swap(board + _UNCLAIMED, unclaimed, unclaimed - claim)):
+            start = (board + _COUNT).load(I64) - unclaimed
+            code.call((board + _TASK).load(POINTER), VOID, (board + _CLOSURE).load(POINTER), start, start + claim)
+            _add(board + _DONE, claim)
+
+
+def _wait(done: Value, count: Value) -> None:
+    code = done.code
+    spins = Variable(code.value(0))
+    with code.repeat(lambda: _read(done) < count):
+        _pause(code)
+        spins.value += 1
+        with code.when(spins.value > _SPINS_BEFORE_YIELD):  # The helper may have lost its core to us.
+            code.call("sched_yield", I32)
+
+
+def _pause(code: Code) -> None:
+    code.call("llvm.x86.sse2.pause", VOID)
+
+
+def _read(address: Value) -> Value:
+    return Value(address.code, address.code.builder.load_atomic(address.raw, "seq_cst", 8, typ=I64))
+
+
+def _write(address: Value, value: Value, ordering: str = "release") -> None:
+    address.code.builder.store_atomic(value.raw, address.pointing_to(I64), ordering, 8)
+
+
+def _add(address: Value, amount: Value) -> None:
+    address.code.builder.atomic_rmw("add", address.raw, amount.raw, "seq_cst")
+
+
+def _swap(address: Value, expected: Value, new: Value) -> Value:
+    builder = address.code.builder
+    return Value(
+        address.code,
+        builder.extract_value(builder.cmpxchg(address.pointing_to(I64), expected.raw, new.raw, "seq_cst"), 1),
+    )

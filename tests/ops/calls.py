@@ -1,0 +1,73 @@
+"""Random arguments for the two operations."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from realizar_jax.loading.synthetic import random_matrix
+from realizar_jax.ops import Attend, Options, Project
+from realizar_jax.placement.upload import Uploader
+from realizar_jax.weights.formats import FORMATS
+
+
+def packed(name, rows, columns, rng):
+    raw = random_matrix(FORMATS[name], (rows, columns), rng)
+    return Uploader(jax.devices("cpu")[0]).put(name, (rows, columns), raw)
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def projection(types, rows, columns, shape, *, precision="fast", norm=False, bias=False, gated=False, residual=False):
+    rng = np.random.default_rng(0)
+    real = rng.random(shape) < 0.8
+    real.flat[0] = True
+    return Project(
+        x=normal(rng, *shape, columns),
+        weights=tuple(packed(name, count, columns, rng) for name, count in zip(types, rows, strict=True)),
+        biases=tuple(normal(rng, count) if bias else None for count in rows),
+        real=real,
+        norm=normal(rng, columns) if norm else None,
+        residual=normal(rng, *shape, rows[0]) if residual else None,
+        epsilon=1e-2,
+        gated=gated,
+        options=Options(precision),
+    )
+
+
+def attention(held, tokens, heads, kv_heads, size, length, *, dtype="float32", norm=False):
+    """`held` says how many tokens each row's cache has. What lies past them is NaN, and must never be read."""
+    rng, batch = np.random.default_rng(0), len(held)
+    real = rng.random((batch, tokens)) < 0.8
+    real[0, 0] = True
+    filled = np.arange(length)[:, None] < np.reshape(held, (-1, 1, 1, 1))
+    keys, values = (np.where(filled, normal(rng, batch, kv_heads, length, size), np.nan) for _ in range(2))
+    angles = normal(rng, batch, tokens, size // 2)
+    return Attend(
+        q=2 * normal(rng, batch, tokens, heads, size),
+        k=normal(rng, batch, tokens, kv_heads, size),
+        v=normal(rng, batch, tokens, kv_heads, size),
+        keys=jnp.asarray(keys, dtype),
+        values=jnp.asarray(values, dtype),
+        slots=np.where(real, np.reshape(held, (-1, 1)) + real.cumsum(1) - 1, -1).astype(np.int32),
+        cos=np.cos(angles),
+        sin=np.sin(angles),
+        q_norm=normal(rng, size) if norm else None,
+        k_norm=normal(rng, size) if norm else None,
+        epsilon=1e-2,
+        options=Options(),
+    )
+
+
+def relative_error(actual, expected):
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30)
+
+
+def on_kernels(operation, call):
+    """Compiled afresh, so that the instruction set now chosen is the one that runs."""
+    compiled = jax.jit(lambda call: operation(call)).lower(call).compile()
+    assert 'custom_call_target="realizar_' in compiled.as_text()
+    return compiled(call)

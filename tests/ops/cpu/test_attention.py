@@ -1,0 +1,64 @@
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from realizar_jax.ops import cpu
+from realizar_jax.ops.attention import attend_unfused
+from tests.ops.calls import attention, on_kernels, relative_error
+
+reference = jax.jit(attend_unfused)
+
+
+def assert_agrees(call):
+    """A new key may round to the next 16-bit value, since the two sides fuse their products differently."""
+    tolerance = {"float32": 2e-6, "float16": 5e-5, "bfloat16": 4e-4}[call.keys.dtype.name]
+    actual, expected = (list(map(np.float32, side)) for side in (on_kernels(cpu.attend, call), reference(call)))
+    assert np.isfinite(actual[0]).all()
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_array_equal(np.isnan(ours), np.isnan(theirs))
+        assert relative_error(np.nan_to_num(ours), np.nan_to_num(theirs)) < tolerance
+
+
+@pytest.mark.parametrize("tokens", [1, 150])
+@pytest.mark.parametrize(
+    ("size", "dtype", "norm"), [(80, "float32", True), (64, "float16", False), (128, "bfloat16", True)]
+)
+def test_agrees_with_the_reference(each_isa, tokens, size, dtype, norm):
+    assert_agrees(attention([70, 0, 64], tokens, 6, 2, size, 231, dtype=dtype, norm=norm))
+
+
+@settings(max_examples=20)
+@given(
+    held=st.lists(st.integers(0, 130), min_size=1, max_size=3),
+    tokens=st.sampled_from([1, 2, 7, 65]),
+    group=st.sampled_from([1, 3, 7, 8]),
+    kv_heads=st.integers(1, 3),
+    spare=st.integers(1, 70),
+)
+def test_awkward_shapes_and_tokens_past_the_end(held, tokens, group, kv_heads, spare):
+    assert_agrees(attention(held, tokens, group * kv_heads, kv_heads, 16, max(held) + spare))
+
+
+def test_scores_far_apart():
+    call = attention([100], 3, 2, 1, 16, 128)
+    assert_agrees(replace(call, q=call.q * 300))
+
+
+def test_a_token_gives_the_same_bits_alone_and_in_a_prompt():
+    call = attention([5], 100, 6, 2, 64, 128, dtype="float16")
+    together, keys, values = on_kernels(cpu.attend, call)
+    token = np.flatnonzero(call.slots[0] == 66)
+    one = {name: getattr(call, name)[:, token] for name in ("q", "k", "v", "slots", "cos", "sin")}
+    alone, _, _ = on_kernels(cpu.attend, replace(call, keys=keys, values=values, **one))
+    np.testing.assert_array_equal(alone, together[:, token])
+
+
+def test_the_cache_passed_in_is_left_alone():
+    call = attention([5], 4, 2, 1, 16, 16)
+    before = np.array(call.keys)
+    jax.block_until_ready(on_kernels(cpu.attend, call))
+    np.testing.assert_array_equal(call.keys, before)

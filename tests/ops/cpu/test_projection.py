@@ -1,0 +1,110 @@
+from dataclasses import replace
+
+import gguf
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from realizar_jax.ops import Options, cpu
+from realizar_jax.ops.projection import project_unfused
+from realizar_jax.placement.upload import Uploader
+from realizar_jax.weights.formats import FORMATS
+from tests.ops.calls import on_kernels, projection, relative_error
+
+ROUNDING = 2e-6
+reference = jax.jit(project_unfused)
+
+
+def assert_agrees(call, tolerance=ROUNDING):
+    for actual, expected in zip(on_kernels(cpu.project, call), reference(call), strict=True):
+        assert relative_error(actual, expected) < tolerance
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("shape", [(1, 1), (2, 1), (3, 131)])
+def test_each_type_agrees_with_the_reference(each_isa, name, shape):
+    assert_agrees(projection([name], [71], 9 * 256, shape))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("shape", [(1, 1), (1, 23)])
+def test_exact_precision_is_the_product_with_the_matrix_that_gguf_reads(name, shape):
+    call = projection([name], [33], 768, shape, precision="exact")
+    dense = gguf.quants.dequantize(call.weights[0].file_bytes(), gguf.GGMLQuantizationType[name])
+    expected = call.x.astype(np.float64) @ dense.T * call.real[..., None]
+    assert relative_error(on_kernels(cpu.project, call)[0], expected) < ROUNDING
+
+
+@settings(max_examples=20)
+@given(
+    name=st.sampled_from(["Q8_0", "Q5_0", "BF16"]),
+    rows=st.integers(1, 130),
+    groups=st.integers(1, 70),
+    shape=st.tuples(st.integers(1, 3), st.integers(1, 14)),
+)
+def test_awkward_shapes(name, rows, groups, shape):
+    assert_agrees(projection([name], [rows], 32 * groups, shape), tolerance=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 9)])
+@pytest.mark.parametrize(
+    ("types", "rows", "fused"),
+    [
+        (["Q4_0", "Q8_0", "F16"], [70, 33, 1], {"norm": True, "bias": True}),
+        (["Q4_0", "Q8_0"], [45, 45], {"norm": True, "bias": True, "gated": True, "residual": True}),
+        (["F16"], [64], {"residual": True}),
+    ],
+)
+def test_what_is_fused_around_the_product(types, rows, fused, shape):
+    assert_agrees(projection(types, rows, 96, shape, precision="exact", **fused))
+
+
+def test_weights_that_round_differently_or_are_dense_share_a_call():
+    call = projection(["Q8_0", "BF16", "F32"], [40, 8, 8], 64, (1, 5), bias=True)
+    assert_agrees(replace(call, weights=(*call.weights[:2], call.weights[2].dequantize())))
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K"])
+@pytest.mark.parametrize("byte", [0xFF, 0x80])
+def test_the_largest_codes_and_activations_do_not_overflow(each_isa, name, byte):
+    format = FORMATS[name]
+    blocks = np.full((32, 256 // format.block, format.block_bytes), byte, np.uint8)
+    for field in {"d", "dmin"} & set(format.spans):
+        blocks[..., format.spans[field]] = np.float16([0.5]).view(np.uint8)
+    weight = Uploader(jax.devices("cpu")[0]).put(name, (32, 256), blocks)
+    call = projection([name], [32], 256, (2, 1))
+    x = np.float32([1, -1]).reshape(2, 1, 1).repeat(256, 2)
+    assert_agrees(replace(call, x=x, weights=(weight,), real=np.ones((2, 1), bool)))
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "BF16"])
+def test_extreme_activations_behave_as_in_the_reference(name):
+    call = projection([name, name], [32, 32], 256, (1, 6), gated=True)
+    x = call.x.copy()
+    x[0, 0], x[0, 1, 7], x[0, 2, 7], x[0, 3, 7], x[0, 4] = 0, 1e6, np.nan, np.inf, 1e-35
+    call = replace(call, x=x, real=np.ones((1, 6), bool))
+    (actual,), (expected,) = on_kernels(cpu.project, call), reference(call)
+    np.testing.assert_array_equal(np.isfinite(actual).all(-1), [[True, True, False, False, True, True]])
+    for token in (0, 1, 4, 5):
+        assert relative_error(actual[0, token], expected[0, token]) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q8_0", "BF16"])
+def test_a_token_gives_the_same_bits_alone_and_among_others(name):
+    call = projection([name], [40], 2304, (1, 300), norm=True)
+    alone = replace(call, x=call.x[:, :1], real=call.real[:, :1])
+    np.testing.assert_array_equal(on_kernels(cpu.project, call)[0][:, :1], on_kernels(cpu.project, alone)[0])
+
+
+def test_only_padding():
+    call = projection(["Q8_0"], [40], 64, (1, 9))
+    (result,) = on_kernels(cpu.project, replace(call, real=np.zeros((1, 9), bool)))
+    np.testing.assert_array_equal(result, np.zeros((1, 9, 40)))
+
+
+@pytest.mark.parametrize(("name", "least", "most"), [("Q4_K", 1e-3, 1e-2), ("BF16", 1e-4, 4e-3), ("F16", 0, 1e-6)])
+def test_fast_precision_rounds_as_much_as_it_says(name, least, most):
+    call = projection([name], [64], 512, (1, 4))
+    assert least <= relative_error(reference(call)[0], reference(replace(call, options=Options("exact")))[0]) < most
