@@ -173,4 +173,5 @@ def _row_seeds(seed: Any, rows: int) -> list[int]:
 
 def _keys(seeds: list[int]) -> jax.Array:
     """What `jax.random.key` gives, but with all 64 bits whatever JAX's settings, and with nothing to compile."""
-    return jax.random.wrap_key_data(np.array([divmod(seed, 2**32) for seed in seeds], np.uint32), impl="threefry2x32")
+    words = jax.device_put(np.array([divmod(seed, 2**32) for seed in seeds], np.uint32))
+    return jax.random.wrap_key_data(words, impl="threefry2x32")

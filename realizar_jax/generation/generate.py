@@ -55,9 +55,15 @@ def _from_the_host(request: Request) -> Generation:
     tokens, logprobs = np.hstack([piece.tokens for piece in pieces]), np.hstack([piece.logprobs for piece in pieces])
     lengths = (tokens >= 0).sum(-1, dtype=np.int32)
     unused = ((0, 0), (0, request.max_new_tokens - tokens.shape[1]))
-    arrays = (np.pad(tokens, unused, constant_values=-1), np.pad(logprobs, unused), lengths, pieces[-1].finish)
-    stats = driver.stats(int(lengths.sum()))
-    return Generation(*jax.device_put(arrays, request.model.device), cache=driver.cache, stats=stats)
+    place = functools.partial(jax.device_put, device=request.model.device)
+    return Generation(
+        tokens=place(np.pad(tokens, unused, constant_values=-1)),
+        logprobs=place(np.pad(logprobs, unused)),
+        lengths=place(lengths),
+        finish=place(pieces[-1].finish),
+        cache=driver.cache,
+        stats=driver.stats(int(lengths.sum())),
+    )
 
 
 @functools.partial(jax.jit, static_argnames="max_new_tokens")

@@ -73,11 +73,11 @@ def advance(
 def _extend(lengths: jax.Array, finish: jax.Array, logits: Logits, position: jax.Array, rules: Rules) -> Rows:
     """Give each running row its next token. Draws are keyed by position, so they do not depend on how calls are cut."""
     running = finish == Finish.RUNNING
-    shifted = shift(jnp.where(jnp.isfinite(logits), logits, jnp.nan))
-    token = choose(shifted, rules.draw, position)
+    shifted = shift(logits)
+    token = choose(shifted, ~(running[:, None] & jnp.isfinite(shifted)), rules.draw, position)
     chosen = 0 if rules.draw is None else jnp.take_along_axis(shifted, token[:, None], -1)[:, 0]
-    logprob = chosen - jnp.log(jnp.exp(shifted).sum(-1))
-    lengths += running & (token >= 0)
+    logprob = jnp.where(token >= 0, chosen - jnp.log(jnp.exp(shifted).sum(-1)), jnp.nan)
+    lengths += token >= 0
     for reason, holds in (
         (Finish.NOT_FINITE, token < 0),
         (Finish.END_TOKEN, (token[:, None] == rules.eos).any(-1)),
@@ -85,7 +85,7 @@ def _extend(lengths: jax.Array, finish: jax.Array, logits: Logits, position: jax
         (Finish.CONTEXT_FULL, position >= rules.context),
     ):
         finish = jnp.where((finish == Finish.RUNNING) & holds, jnp.int32(reason), finish)
-    return Rows(jnp.where(running, token, -1), jnp.where(running, logprob, 0), lengths, finish)
+    return Rows(token, jnp.where(running, logprob, 0), lengths, finish)
 
 
 @jax.custom_batching.custom_vmap

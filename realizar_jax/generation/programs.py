@@ -22,12 +22,11 @@ class Programs:
     def compile(self, function: Callable[..., Any], *args: Any, **static: Any) -> jax.stages.Compiled:
         """`function` for arguments of these shapes. It takes over the one named `cache`, and updates it in place."""
         leaves, tree = jax.tree.flatten(args)
-        types = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-        slot = _slot(function, self._device, tree, types, *static.items())
+        slot = _slot(function, self._device, tree, *((leaf.shape, leaf.dtype) for leaf in leaves), *static.items())
         if not slot:
             start = time.perf_counter()
             sharding = jax.sharding.SingleDeviceSharding(self._device)
-            shapes = tree.unflatten(jax.ShapeDtypeStruct(*type_, sharding=sharding) for type_ in types)
+            shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), args)
             donated = inspect.signature(function).parameters.keys() & {"cache"}
             jitted = jax.jit(function, static_argnames=tuple(static), donate_argnames=tuple(donated))
             slot.append(jitted.lower(*shapes, **static).compile())

@@ -13,10 +13,10 @@ def as_prompts(prompts: Any, mask: Any, vocab_size: int) -> tuple[Any, Any]:
     """Ids and their mask, both `[batch, tokens]`, from lists of any lengths or from an array."""
     if isinstance(prompts, Sequence) and prompts and mask is None and not inputs.is_traced(prompts):
         prompts, mask = pad([_as_ids(prompt) for prompt in prompts])
-    if not inputs.is_traced(mask) and np.ndim(mask) == 2 and (empty := np.flatnonzero(~np.any(mask, -1))).size:
-        raise InputError(f"prompt {empty[0]} is empty: a model needs at least one token")
     tokens = inputs.as_integers("prompts", prompts)
     mask = inputs.as_mask(mask, tokens.shape)
+    if not inputs.is_traced(mask) and (empty := np.flatnonzero(~np.asarray(mask).any(-1))).size:
+        raise InputError(f"prompt {empty[0]} is empty: a model needs at least one token")
     inputs.check_ids(tokens, mask, vocab_size)
     return tokens, mask
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Bool, Float32, Int32
 
 from realizar_jax.errors import InputError, NumericalError
 from realizar_jax.generation.sampler import Draw, Sampler, as_draw
@@ -35,8 +35,9 @@ def sample(logits: Any, sampler: Sampler | None = None, key: Any = None) -> jax.
 
 @jax.jit
 def _sample(logits: jax.Array, draw: Draw | None) -> jax.Array:
-    rows = jnp.atleast_2d(logits).astype(jnp.float32)
-    return choose(shift(rows), draw, jnp.zeros(len(rows), jnp.int32)).reshape(logits.shape[:-1])
+    shifted = shift(jnp.atleast_2d(logits).astype(jnp.float32))
+    tokens = choose(shifted, jnp.isnan(shifted), draw, jnp.zeros(len(shifted), jnp.int32))
+    return tokens.reshape(logits.shape[:-1])
 
 
 def shift(logits: Logits) -> Logits:
@@ -44,25 +45,23 @@ def shift(logits: Logits) -> Logits:
     return logits - logits.max(-1, keepdims=True)
 
 
-def choose(shifted: Logits, draw: Draw | None, counters: Int32[Array, " batch"]) -> Tokens:
-    """Each row's token, or -1 if it holds NaN. The counters tell apart the draws made with one key."""
-    best = _first_zero(shifted)
+def choose(
+    shifted: Logits, void: Bool[Array, "batch vocab"], draw: Draw | None, counters: Int32[Array, " batch"]
+) -> Tokens:
+    """Each row's token, or -1 if any of its logits is `void`. The counters tell apart the draws made with one key."""
+    # XLA's CPU back end has vector code for the minimum of floats, and none for `argmax` or for integers.
+    vocab = shifted.shape[-1]
+    ids = jnp.where(shifted == 0, jnp.arange(vocab, dtype=jnp.float32), vocab)
+    best = jnp.where(void, -1, ids).min(-1).astype(jnp.int32)
     if draw is None:
         return best
     drawing = (draw.sampler.temperature > 0) & (best >= 0)
 
     def drawn() -> Tokens:
-        weights = _weights(shifted, draw.sampler)
-        return jnp.where(drawing, jax.vmap(_draw_row)(weights, draw.sampler, draw.keys(counters)), best)
+        tokens = jax.vmap(_draw_row)(_weights(shifted, draw.sampler), draw.sampler, draw.keys(counters), drawing)
+        return jnp.where(drawing, tokens, best)
 
     return jax.lax.cond((draw.sampler.temperature > 0).any(), drawn, lambda: best)
-
-
-def _first_zero(shifted: Logits) -> Tokens:
-    """`jnp.argmax` reduces pairs, which XLA's CPU back end does one at a time, and takes NaN for an answer."""
-    vocab = shifted.shape[-1]
-    ids = jnp.where(shifted == 0, jnp.arange(vocab, dtype=jnp.float32), vocab)
-    return jnp.where(jnp.isnan(shifted), -1, ids).min(-1).astype(jnp.int32)
 
 
 def _weights(shifted: Logits, sampler: Sampler) -> Logits:
@@ -79,7 +78,7 @@ def _weights(shifted: Logits, sampler: Sampler) -> Logits:
     return jnp.where((top_k <= 0) | (shifted >= kth), jnp.exp(shifted / temperature), 0)
 
 
-def _draw_row(weights: Float32[Array, " vocab"], sampler: Sampler, key: jax.Array) -> jax.Array:
+def _draw_row(weights: Float32[Array, " vocab"], sampler: Sampler, key: jax.Array, wanted: jax.Array) -> jax.Array:
     """Top-p by rejection, which needs no sort.
 
     The nucleus is the tokens with less than `top_p` of the mass ahead of them. If a draw falls outside it, the whole
@@ -92,7 +91,7 @@ def _draw_row(weights: Float32[Array, " vocab"], sampler: Sampler, key: jax.Arra
     def ahead_of(token: jax.Array, weight: jax.Array) -> jax.Array:
         return jnp.where((blocks > weight) | ((blocks == weight) & (ids < token)), blocks, 0)
 
-    def attempt(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def attempt(state: Any) -> Any:
         _, attempts, token, weight = state
         candidates = jnp.where(blocks >= sampler.min_p, ahead_of(token, weight), 0)
         noise = jax.random.gumbel(jax.random.fold_in(key, attempts), (len(blocks) + _BLOCK,), jnp.float32)
@@ -102,5 +101,5 @@ def _draw_row(weights: Float32[Array, " vocab"], sampler: Sampler, key: jax.Arra
         mass = ahead_of(token, weight).sum()
         return (mass >= nucleus) & (mass > 0) & (weight > 0), attempts + 1, token, weight
 
-    start = (jnp.bool(True), jnp.int32(0), jnp.int32(0), jnp.float32(0))
+    start = (wanted, jnp.int32(0), jnp.int32(0), jnp.float32(0))
     return jax.lax.while_loop(lambda state: state[0], attempt, start)[2]
