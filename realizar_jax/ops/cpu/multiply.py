@@ -6,7 +6,7 @@ once into a buffer that stays in cache.
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from llvmlite import ir

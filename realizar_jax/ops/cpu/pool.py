@@ -51,14 +51,15 @@ def link_pool(isa: InstructionSet) -> str:
 @contextlib.contextmanager
 def parallel(handler: Handler, pool: str, count: Value, captured: Captured) -> Iterator[tuple[Value, Captured]]:
     """A loop whose body is written into a function of its own, where it sees the pytree `captured` and nothing else."""
-    values, tree = jax.tree.flatten(captured)
+    values = jax.tree.leaves(captured)
     closure = handler.stack(8 * len(values))
     for slot, value in enumerate(values):
         (closure + 8 * slot).store(value)
     task = Code(handler.module, handler.module.get_unique_name("task"), [POINTER, I64, I64])
     task.function.linkage = "internal"
     shared, start, stop = task.arguments
-    inside: Any = tree.unflatten((shared + 8 * slot).load(value.type) for slot, value in enumerate(values))
+    loaded = ((shared + 8 * slot).load(value.type) for slot, value in enumerate(values))
+    inside = jax.tree.unflatten(jax.tree.structure(captured), loaded)
     with task.loop(stop, start=start) as index:
         yield index, inside
     task.finish()

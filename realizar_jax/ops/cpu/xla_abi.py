@@ -17,6 +17,7 @@ _TYPES: dict[str, Any] = {"pointer": ctypes.c_void_p, "int64": ctypes.c_int64, "
 _IR_TYPES = {ctypes.c_void_p: POINTER, ctypes.c_int64: I64, ctypes.c_int32: I32}
 _HEAD = "struct_size:int64 extension_start"
 # Each structure's leading fields, less the prefix `XLA_FFI_`. A field is a pointer unless it says otherwise.
+# Those that start with an underscore are only stepped over, so XLA may rename them.
 _DECLARATIONS = {
     "Extension_Base": "struct_size:int64 type:int32 next",
     "Api_Version": f"{_HEAD} major_version:int32 minor_version:int32",
@@ -29,9 +30,9 @@ _DECLARATIONS = {
     "Error_Destroy_Args": f"{_HEAD} error",
     "ThreadPool_Schedule_Args": f"{_HEAD} ctx task data",
     "ThreadPool_NumThreads_Args": f"{_HEAD} ctx num_threads",
-    "Api": f"{_HEAD} api_version:Api_Version internal_api Error_Create Error_GetMessage Error_Destroy Handler_Register "
-    "Stream_Get Type_Register ExecutionContext_Get State_Set State_Get DeviceMemory_Allocate DeviceMemory_Free "
-    "ThreadPool_Schedule ThreadPool_NumThreads",
+    "Api": f"{_HEAD} api_version:Api_Version _internal_api _Error_Create _Error_GetMessage Error_Destroy "
+    "_Handler_Register _Stream_Get _Type_Register _ExecutionContext_Get _State_Set _State_Get _DeviceMemory_Allocate "
+    "_DeviceMemory_Free ThreadPool_Schedule ThreadPool_NumThreads",
 }
 _FIELDS = {
     name: {field: kind or "pointer" for field, _, kind in (word.partition(":") for word in text.split())}
@@ -49,14 +50,19 @@ def mismatch(header: str) -> str | None:
     """How `c_api.h` differs from the declarations here, if it does."""
     header = re.sub(r"//.*|XLA_FFI_(?!API)", "", header)
     header = re.sub(r"_XLA_FFI_API_STRUCT_FIELD\((\w+)\);", r"void* \1;", header)
+    header = re.sub(r"\bInternalExtension\b", "Extension_Base", header)  # Its name from jaxlib 0.11 on.
     if _version(header, "MAJOR") != _API_MAJOR or f"Extension_Metadata = {_METADATA_EXTENSION}," not in header:
         return "its version is another"
     for name, fields in _FIELDS.items():
         body = re.search(rf"struct {name} {{(.*?)}}", header, re.DOTALL)
         found = [(field, _kind(text)) for text, field in re.findall(r"\s*([^;]+?)\s*(\w+);", body[1] if body else "")]
-        if found[: len(fields)] != list(fields.items()):
+        if len(found) < len(fields) or not all(map(_same_field, fields.items(), found)):
             return f"XLA_FFI_{name} has other fields"
     return None
+
+
+def _same_field(ours: tuple[str, str], theirs: tuple[str, str]) -> bool:
+    return ours == theirs or (ours[0].startswith("_") and ours[1] == theirs[1])
 
 
 def _version(header: str, part: str) -> int:
@@ -67,7 +73,7 @@ def _version(header: str, part: str) -> int:
 def _kind(c_type: str) -> str:
     if c_type.endswith("*"):
         return "pointer"
-    small = ("int", "Extension_Type", "DataType", "ExecutionStage", "Handler_Traits")
+    small = ("int", "Extension_Type", "InternalExtension_Type", "DataType", "ExecutionStage", "Handler_Traits")
     return "int64" if c_type in ("size_t", "int64_t") else "int32" if c_type in small else c_type
 
 
