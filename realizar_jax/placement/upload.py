@@ -9,6 +9,7 @@ import numpy as np
 from realizar_jax.weights.formats import FORMATS, BlockFormat, Format
 from realizar_jax.weights.packed import Weight, as_float32
 from realizar_jax.weights.panels import COLUMN_MULTIPLE, PanelArray, pack_panels
+from realizar_jax.weights.planes import PlaneArray, pack_planes
 
 _SLAB_BYTES = 64 << 20
 _ALIGNMENT = 64
@@ -26,9 +27,10 @@ class Uploader:
         format = FORMATS[type_name]
         if len(shape) == 1 and isinstance(format, BlockFormat):
             return as_float32(self.put(type_name, (1, *shape), raw))[0]
-        if isinstance(format, BlockFormat) or (
-            len(shape) == 2 and shape[1] % COLUMN_MULTIPLE == 0 and self._device.platform == "cpu"
-        ):
+        on_cpu = self._device.platform == "cpu"
+        if isinstance(format, BlockFormat) and not on_cpu:
+            return self._planes(format, (shape[0], shape[1]), raw)
+        if isinstance(format, BlockFormat) or (len(shape) == 2 and shape[1] % COLUMN_MULTIPLE == 0 and on_cpu):
             return self._panels(format, (shape[0], shape[1]), raw)
         values = raw.reshape(-1).view(format.dtype).reshape(shape)
         return jax.device_put(values.astype(np.float32 if len(shape) == 1 else format.dtype), self._device)
@@ -36,6 +38,9 @@ class Uploader:
     def _panels(self, format: Format, shape: tuple[int, int], raw: np.ndarray) -> PanelArray:
         panels = pack_panels(format, shape, raw, self._allocate_zeros)
         return PanelArray(jax.device_put(panels, self._device, may_alias=True), format.name, shape)
+
+    def _planes(self, format: BlockFormat, shape: tuple[int, int], raw: np.ndarray) -> PlaneArray:
+        return PlaneArray(jax.device_put(pack_planes(format, shape, raw), self._device), format.name, shape)
 
     def _allocate_zeros(self, size: int) -> np.ndarray:
         if size > len(self._slab):

@@ -1,18 +1,63 @@
-"""Kernels for this platform."""
+"""NVIDIA cards: generated kernels for decoding on Hopper, and code that XLA fuses well for everything else."""
 
+import functools
+
+import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from realizar_jax.ops.attention import attend_unfused as attend
+from realizar_jax.ops.attention import Attend, attend_unfused
+from realizar_jax.ops.gpu import fused
+from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.options import Options
-from realizar_jax.ops.projection import project_unfused as project
-from realizar_jax.weights.packed import Weight
+from realizar_jax.ops.projection import Project, project_unfused
+from realizar_jax.weights.packed import Weight, format_of
 
-__all__ = ["attend", "attention_kernel", "matmul_kernel", "project"]
+_MOST_KERNEL_TOKENS = 32
 
 
-def matmul_kernel(weight: Weight, options: Options) -> str | None:
-    return None
+@functools.cache
+def has_kernels() -> bool:
+    """Only where they have been measured. Mosaic GPU can abort the process on a card or version that it lacks."""
+    cards = {getattr(device, "compute_capability", None) for device in jax.local_devices()}
+    return cards == {"9.0"} and jax.__version_info__ >= (0, 11, 2)
+
+
+def matmul_kernel(weight: Weight, options: Options) -> str:
+    """The name is that of the kernel which decodes. Prompts always go through XLA."""
+    if has_kernels() and options.precision == "fast":
+        from realizar_jax.ops.gpu.hopper import projection
+
+        if projection.reads(weight):
+            return "hopper"
+    return "xla"
 
 
 def attention_kernel(head_size: int, cache_dtype: DTypeLike) -> str | None:
-    return None
+    if cache_dtype != jnp.float16:
+        return None
+    if has_kernels():
+        from realizar_jax.ops.gpu.hopper import attention
+
+        if head_size in attention.HEAD_SIZES:
+            return "hopper"
+    return "xla"
+
+
+def project(call: Project) -> Arrays:
+    served = all(matmul_kernel(weight, call.options) == "hopper" for weight in call.weights)
+    mixed_gate = call.gated and len(set(map(format_of, call.weights))) > 1
+    if served and not mixed_gate and 0 < call.real.size <= _MOST_KERNEL_TOKENS:
+        from realizar_jax.ops.gpu.hopper import projection
+
+        return projection.project(call)
+    return project_unfused(call, fused.matmul)
+
+
+def attend(call: Attend) -> Arrays:
+    kernel = attention_kernel(call.q.shape[-1], call.keys.dtype)
+    if kernel == "hopper" and call.q.shape[1] == 1:
+        from realizar_jax.ops.gpu.hopper import attention
+
+        return attention.attend(call)
+    return fused.attend(call) if kernel and call.options.precision == "fast" else attend_unfused(call)

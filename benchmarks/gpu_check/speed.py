@@ -1,0 +1,96 @@
+"""Our own timings: the card's memory, the matrix products, and whole generations."""
+
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import realizar_jax as rj
+from benchmarks.gpu_check.sizes import Sizes
+from realizar_jax.loading.synthetic import random_matrix
+from realizar_jax.ops import Options, Project, project
+from realizar_jax.placement.upload import Uploader
+from realizar_jax.weights.formats import FORMATS
+
+_QUEUED = 20  # Calls in each timed run, so that the wait for the last is a small part of it.
+
+
+def _seconds(call: Callable[[], Any], repeats: int) -> float:
+    def timed() -> float:
+        start = time.perf_counter()
+        jax.block_until_ready([call() for _ in range(_QUEUED)])
+        return (time.perf_counter() - start) / _QUEUED
+
+    timed()
+    return statistics.median(timed() for _ in range(repeats))
+
+
+def bandwidth(device: jax.Device, sizes: Sizes) -> Iterator[dict[str, Any]]:
+    with jax.default_device(device):
+        values = jax.random.uniform(jax.random.key(0), (sizes.streamed_bytes // 4096, 4096))
+    seconds = _seconds(functools.partial(jax.jit(lambda values: values.sum(-1)), values), sizes.repeats)
+    yield {"read_gb_per_second": values.nbytes / seconds / 1e9}
+
+
+@functools.partial(jax.jit, static_argnames="options")
+def _chain(x: jax.Array, weights: list[Any], options: Options) -> jax.Array:
+    """Each product waits for the one before it, as in a model."""
+    real, norm = jnp.ones(x.shape[:2], bool), jnp.ones(x.shape[-1])
+    for weight in weights:
+        (x,) = project(Project(x=x, weights=(weight,), biases=(None,), norm=norm, real=real, options=options))
+    return x
+
+
+def kernels(device: jax.Device, sizes: Sizes) -> Iterator[dict[str, Any]]:
+    """The rate at which square matrices are read, by type and by number of tokens."""
+    rng, shape = np.random.default_rng(0), (sizes.kernel_width,) * 2
+    for name in sizes.kernel_types:
+        weight = Uploader(device).put(name, shape, random_matrix(FORMATS[name], shape, rng))
+        weights = [jax.tree.map(jnp.copy, weight) for _ in range(-(-sizes.streamed_bytes // weight.nbytes))]
+        calls = {}
+        for precision, tokens in (("fast", 1), ("fast", 8), ("exact", 1)):
+            x = jax.device_put(rng.standard_normal((tokens, 1, shape[1]), np.float32), device)
+            calls[f"{precision}_{tokens}_gb_per_second"] = functools.partial(_chain, x, weights, Options(precision))
+        _warm_up(list(calls.values()))
+        gigabytes = len(weights) * weight.nbytes / 1e9
+        yield {"type": name} | {title: gigabytes / _seconds(call, sizes.repeats) for title, call in calls.items()}
+
+
+def generation(device: jax.Device, sizes: Sizes) -> Iterator[dict[str, Any]]:
+    """Greedy `generate`, by its own `stats`."""
+    with ThreadPoolExecutor() as pool:
+        models = list(pool.map(lambda case: rj.random_model(case[0], weights=case[1], device=device), sizes.models))
+
+    def run(model: rj.Model, shape: tuple[int, int]) -> rj.Stats:
+        prompts = np.random.default_rng(0).integers(0, model.config.vocab_size, shape)
+        return rj.generate(model, prompts, max_new_tokens=sizes.new_tokens, eos=()).stats
+
+    _warm_up([functools.partial(run, *case) for case in itertools.product(models, sizes.prompts)])
+    for (preset, weights), model in zip(sizes.models, models, strict=True):
+        step_bytes = model.nbytes - (0 if model.head is None else model.embedding.nbytes)
+        for batch, prompt in sizes.prompts:
+            runs = [run(model, (batch, prompt)) for _ in range(sizes.repeats)]
+            decode_rate = statistics.median(stats.decode_rate for stats in runs)
+            yield {
+                "model": preset,
+                "weights": weights,
+                "batch": batch,
+                "prompt": prompt,
+                "prefill_rate": statistics.median(stats.prefill_rate for stats in runs),
+                "decode_rate": decode_rate,
+                "weights_gb_per_second": decode_rate / batch * step_bytes / 1e9,
+                "kernels": runs[0].kernels,
+            }
+
+
+def _warm_up(calls: list[Callable[[], Any]]) -> None:
+    """Compile side by side."""
+    with ThreadPoolExecutor() as pool:
+        jax.block_until_ready(list(pool.map(lambda call: call(), calls)))

@@ -1,0 +1,1 @@
+"""Decode kernels for Hopper cards, written for one thread and compiled by Mosaic GPU."""

@@ -1,0 +1,117 @@
+"""The kernels against the definitions: on the card if there is one for them, and otherwise emulated."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from realizar_jax.ops import gpu
+from realizar_jax.ops.attention import attend_unfused
+from realizar_jax.ops.gpu.hopper import attention as hopper_attention
+from realizar_jax.ops.gpu.hopper import projection as hopper_projection
+from realizar_jax.ops.gpu.hopper import thread
+from realizar_jax.ops.projection import project_unfused
+from tests.ops.calls import attention, projection, relative_error
+from tests.ops.gpu import emulator
+from tests.ops.gpu.layouts import with_gpu_weights
+
+TYPES = ["Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K", "BF16"]
+ROUNDING = 2e-6
+
+
+@pytest.fixture(autouse=True)
+def card_or_emulator(monkeypatch):
+    if not gpu.has_kernels():
+        monkeypatch.setattr(thread, "launch", emulator.launch)
+
+
+def assert_projects(call, tolerance=ROUNDING):
+    results = hopper_projection.project(with_gpu_weights(call))
+    for actual, expected in zip(results, jax.jit(project_unfused)(call), strict=True):
+        assert relative_error(actual, expected) < tolerance
+
+
+def assert_attends(call):
+    """A new key may round to the next 16-bit value, since the two sides fuse their products differently."""
+    expected = jax.jit(attend_unfused)(call)
+    actual = hopper_attention.attend(call)
+    assert np.isfinite(actual[0]).all()
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_array_equal(np.isnan(ours), np.isnan(theirs))
+        assert relative_error(np.nan_to_num(ours), np.nan_to_num(theirs)) < 5e-5
+
+
+@pytest.mark.parametrize("name", TYPES)
+@pytest.mark.parametrize("shape", [(1, 1), (1, 11)])
+def test_each_type_agrees_with_the_definition(name, shape):
+    assert_projects(projection([name], [37], 9 * 256, shape))
+
+
+@pytest.mark.parametrize(
+    ("name", "columns", "shape"), [("Q5_0", 576, (2, 1)), ("Q8_0", 32, (3, 1)), ("BF16", 576, (2, 2))]
+)
+def test_rows_that_end_within_a_chunk(name, columns, shape):
+    assert_projects(projection([name], [17], columns, shape))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (5, 1)])
+@pytest.mark.parametrize(
+    ("types", "rows", "fused"),
+    [
+        (["Q4_K", "Q4_0", "Q6_K"], [70, 33, 1], {"norm": True, "bias": True}),
+        (["Q4_K", "Q4_K"], [45, 45], {"norm": True, "bias": True, "gated": True, "residual": True}),
+        (["BF16", "BF16"], [20, 20], {"gated": True}),
+    ],
+)
+def test_what_is_fused_around_the_product(types, rows, fused, shape):
+    assert_projects(projection(types, rows, 512, shape, **fused))
+
+
+def test_bfloat16_rounds_before_the_norm_divides():
+    """The two sides round different numbers, so each is off by up to 2**-9."""
+    assert_projects(projection(["BF16"], [40], 576, (3, 1), norm=True), tolerance=2**-8)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (8, 1)])
+def test_blocks_of_many_tiles(monkeypatch, shape):
+    monkeypatch.setattr(hopper_projection, "_BLOCKS", 2)
+    assert_projects(projection(["Q8_0", "Q8_0"], [200, 200], 1280, shape, gated=True, bias=True))
+
+
+def test_a_width_that_leaves_room_for_fewer_tokens():
+    assert_projects(projection(["BF16"], [16], 14336, (8, 1)))
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "BF16"])
+def test_nan_stays_in_its_token_and_padding_gives_zeros(name):
+    call = with_gpu_weights(projection([name], [16], 256, (3, 1)))
+    x = call.x.copy()
+    x[1:, :, 77] = np.nan
+    (result,) = hopper_projection.project(replace(call, x=x, real=np.array([[True], [True], [False]])))
+    assert np.isfinite(result[0]).all()
+    assert np.isnan(result[1]).all()
+    assert not result[2].any()
+
+
+@pytest.mark.parametrize(
+    ("held", "heads", "kv_heads", "size", "length", "norm"),
+    [
+        ([700], 3, 1, 128, 1000, True),
+        ([0], 2, 2, 64, 300, False),
+        ([70, 0, 64, 99, 100, 3], 4, 2, 32, 100, False),
+        ([130, 255], 2, 1, 256, 256, True),
+    ],
+)
+def test_attention_agrees_with_the_definition(held, heads, kv_heads, size, length, norm):
+    assert_attends(attention(held, 1, heads, kv_heads, size, length, dtype="float16", norm=norm))
+
+
+def test_attention_skips_padding_and_a_full_cache():
+    call = attention([5, 16, 9], 1, 2, 1, 64, 16, dtype="float16")
+    assert_attends(replace(call, slots=np.int32([[5], [16], [-1]])))
+
+
+def test_attention_with_scores_far_apart():
+    call = attention([200], 1, 2, 1, 64, 256, dtype="float16")
+    assert_attends(replace(call, q=call.q * 300))
