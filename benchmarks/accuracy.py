@@ -6,7 +6,6 @@ The text is cut into chunks that each start from an empty cache, and only the se
 import functools
 import re
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -18,6 +17,7 @@ import realizar_jax as rj
 from benchmarks import llamacpp
 from benchmarks.model_files import smollm2_folder, smollm2_gguf
 
+RECIPES = ("Q8_0", "Q4_K_M")
 CHUNKS, CHUNK_TOKENS = 8, 512
 SCORED = slice(CHUNK_TOKENS // 2, -1)
 
@@ -65,7 +65,7 @@ def mean_kl(reference: np.ndarray, logits: np.ndarray) -> float:
     return float(np.mean(means))
 
 
-def compare(text: Path, recipes: Sequence[str] = ("Q8_0", "Q4_K_M")) -> dict[str, dict[str, float]]:
+def compare(text: Path) -> dict[str, dict[str, float]]:
     """Our mean KL and llama.cpp's for each recipe. llama.cpp's is from its own float32 run."""
     tokens = chunks(text)
     reference = float32_logits(tokens)
@@ -74,7 +74,7 @@ def compare(text: Path, recipes: Sequence[str] = ("Q8_0", "Q4_K_M")) -> dict[str
         perplexity = [llamacpp.tool("llama-perplexity"), "--file", text, "--ctx-size", CHUNK_TOKENS, "--chunks", CHUNKS]
         perplexity += ["--kl-divergence-base", Path(folder) / "logits"]
         llamacpp.run(*perplexity, "--model", smollm2_gguf("F32"))
-        for recipe in recipes:
+        for recipe in RECIPES:
             path = smollm2_gguf(recipe)
             model = rj.load(path, device="cpu")
             printed = llamacpp.run(*perplexity, "--model", path, "--kl-divergence")

@@ -4,6 +4,7 @@ import argparse
 import json
 import platform
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -31,7 +32,7 @@ def benchmark(cases: Mapping[str, Case], work: Workload, rounds: int) -> dict[st
     """Every engine runs once a round, so that a machine whose speed drifts treats them alike."""
     paths = {name: {engine: make() for engine, make in case.items()} for name, case in cases.items()}
     runs: dict[str, dict] = {name: defaultdict(list) for name in cases}
-    bandwidth = 0.0
+    bandwidth, start, others_at_start = 0.0, time.perf_counter(), machine.others_seconds(work.cores)
     for index in range(rounds):
         bandwidth = max(bandwidth, measure_bandwidth(work.cores))
         for name, files in paths.items():
@@ -39,6 +40,7 @@ def benchmark(cases: Mapping[str, Case], work: Workload, rounds: int) -> dict[st
                 for setting in SETTINGS[engine]:
                     print(f"Round {index + 1} of {rounds}, {name}: {engine}, {setting}", file=sys.stderr)
                     runs[name][engine, setting].append(measure(engine, setting, path, work))
+    others = max(0.0, machine.others_seconds(work.cores) - others_at_start)
     packages = ("realizar-jax", "jax", "llvmlite", "transformers", "torch")
     return {
         "processor": machine.processor_name(),
@@ -48,6 +50,7 @@ def benchmark(cases: Mapping[str, Case], work: Workload, rounds: int) -> dict[st
         "workload": work._asdict(),
         "rounds": rounds,
         "bandwidth": bandwidth,
+        "share_of_other_work": others / (len(work.cores) * (time.perf_counter() - start)),
         "cases": {name: report.summarise(runs[name], work, bandwidth) for name in cases},
     }
 

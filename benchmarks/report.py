@@ -55,7 +55,8 @@ def render(report: Mapping[str, Any]) -> str:
         f"{report['processor']}, {len(work['cores'])} threads, reads memory at {report['bandwidth'] / 1e9:.1f} GB/s\n"
         f"{versions}\n"
         f"Prefill of {work['prompt_tokens']}, decode of {work['new_tokens']}: "
-        f"median (least-most) of {report['rounds']} rounds of {work['repeats']}"
+        f"median (least-most) of {report['rounds']} rounds of {work['repeats']}\n"
+        f"Other work took {report['share_of_other_work']:.1%} of the cores. More than a little spoils the ratios."
     ]
     for name, case in report["cases"].items():
         parts += [f"## {name}", _table([_cells(row) for row in case["rows"]]), _comparison(case)]

@@ -19,26 +19,26 @@ LLAMACPP_KL = {"Q8_0": 0.0035, "Q4_K_M": 0.0500}
 
 
 @pytest.fixture(scope="module")
-def tokens(wikitext):
-    return accuracy.chunks(wikitext)
+def mean_kl(wikitext):
+    return accuracy.compare(wikitext)
 
 
-@pytest.fixture(scope="module")
-def reference(tokens):
-    return accuracy.float32_logits(tokens)
-
-
-def test_the_scored_tokens_are_llama_perplexitys(tokens, reference):
-    targets = torch.tensor(tokens[:, accuracy.SCORED.start + 1 :])
-    loss = torch.nn.functional.cross_entropy(torch.from_numpy(reference).flatten(0, 1), targets.flatten())
+def test_the_scored_tokens_are_llama_perplexitys(wikitext):
+    tokens = accuracy.chunks(wikitext)
+    logits, targets = accuracy.float32_logits(tokens), tokens[:, accuracy.SCORED.start + 1 :]
+    loss = torch.nn.functional.cross_entropy(torch.tensor(logits).flatten(0, 1), torch.tensor(targets).flatten())
     assert loss.exp().item() == pytest.approx(LLAMACPP_PERPLEXITY, rel=2e-4)
 
 
-@pytest.mark.parametrize("logits_of", [accuracy.by_prefill, accuracy.by_decode])
 @pytest.mark.parametrize("recipe", LLAMACPP_KL)
-def test_we_lose_no_more_than_llamacpp(recipe, logits_of, tokens, reference):
-    logits = logits_of(rj.load(smollm2_gguf(recipe)), tokens)[:, accuracy.SCORED]
-    assert accuracy.mean_kl(reference, logits) <= 1.1 * LLAMACPP_KL[recipe]
+def test_llamacpp_loses_as_much_on_these_files_as_was_recorded(recipe, mean_kl):
+    assert mean_kl[recipe]["llama.cpp"] == pytest.approx(LLAMACPP_KL[recipe], rel=0.1)
+
+
+@pytest.mark.parametrize("way", ["prefill", "decode"])
+@pytest.mark.parametrize("recipe", LLAMACPP_KL)
+def test_we_lose_no_more_than_llamacpp(recipe, way, mean_kl):
+    assert mean_kl[recipe][way] <= 1.1 * LLAMACPP_KL[recipe]
 
 
 def test_the_command_answers_on_generated_kernels():
