@@ -97,13 +97,12 @@ class _Head:
         self._finish(state, inside, output)
 
     def _prefetch(self, span: int) -> None:
-        """The slot may be stale this early, which is harmless in a hint."""
-        t = self.t
-        (slot,) = t.load(self.inputs["slots"] + self.row * 4, 4)
-        first = (t.index * self.cluster + self.rank) * span
-        with t.when((first < slot) & (slot < self.length) & (t.index < 4) & self.writes_cache):
+        """The keys and values of this block's first pass, whether or not they are filled."""
+        t, first = self.t, self.rank * span
+        with t.when((t.index < 1) & (first < self.length) & self.writes_cache):
             for array in self.cache:
-                t.prefetch(array + first * (2 * self.size), t.minimum(slot - first, span) * (2 * self.size))
+                end = t.minimum(first + span, self.length)
+                t.prefetch(array + first * (2 * self.size), (end - first) * (2 * self.size))
 
     def _rotated(self, name: str, head: Register) -> list[Register]:
         t, half = self.t, self.size // 2

@@ -178,7 +178,7 @@ class Thread:
             yield
 
     def loop(self, start: Operand, stop: Operand, step: int, body: Callable[..., Any], state: Any = ()) -> Any:
-        """`state = body(index, state)` for each index of a range, where `start < stop + step`. The state is a pytree."""
+        """`state = body(index, state)` over a range with `start < stop + step`. The state is a pytree."""
         leaves, tree = jax.tree.flatten(state)
         first = _register(start)
 
