@@ -1,16 +1,16 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
-MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-PROMPT ?= Why is the sky blue?
+MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT = Why is the sky blue?
 BIN := .venv/bin
 
 .PHONY: run test test-llamacpp lint bench
 
-# The shell expands these, so a prompt may hold quotes.
-run: export MODEL := $(value MODEL)
-run: export PROMPT := $(value PROMPT)
+# Passed through the environment, so that a prompt may hold quotes and dollar signs.
+run: export RUN_MODEL := $(value MODEL)
+run: export RUN_PROMPT := $(value PROMPT)
 run: .venv/has-runtime
-	$(BIN)/realizar-jax run -- "$$MODEL" "$$PROMPT"
+	$(BIN)/realizar-jax run -- "$$RUN_MODEL" "$$RUN_PROMPT"
 
 test: .venv/has-test
 	$(BIN)/python -m pytest $(ARGS)
