@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from benchmarks import llamacpp
 from realizar_jax.errors import FileError, UnsupportedError
 from realizar_jax.formats.gguf import read_gguf
 from realizar_jax.text.from_gguf import end_tokens, tokenizer_from_gguf
@@ -40,15 +41,25 @@ def pieces(text, changes, **options):
     return " ".join(tokenizer.pieces(tokenizer.encode(text, **options)))
 
 
-@pytest.mark.parametrize("name", ["llama-spm", "gpt-2", "starcoder", "refact"])
-def test_llama_cpp_cases(shared_data, name):
-    path = shared_data / "vocab" / f"ggml-vocab-{name}.gguf"
+def check_llama_cpp_cases(folder, name):
+    path = folder / f"ggml-vocab-{name}.gguf"
     tokenizer = tokenizer_from_gguf(read_gguf(path).metadata)
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     expected = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
-    assert len(texts) == 46
+    assert len(texts) >= 46
     assert [tokenizer.encode(text, add_special=False, parse_special=False) for text in texts] == expected
     assert [tokenizer.decode(ids) for ids in expected] == texts
+
+
+@pytest.mark.parametrize("name", ["llama-spm", "gpt-2", "starcoder", "refact"])
+def test_published_cases(shared_data, name):
+    check_llama_cpp_cases(shared_data / "vocab", name)
+
+
+@pytest.mark.llamacpp
+@pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "qwen35", "mpt"])
+def test_cases_whose_vocabulary_comes_with_llama_cpp(name):
+    check_llama_cpp_cases(llamacpp.source() / "models", name)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,3 @@
+from realizar_jax.cli import main
+
+main()

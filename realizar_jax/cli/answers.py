@@ -1,0 +1,158 @@
+"""`run` and `chat`: text in, a streamed answer out."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+import realizar_jax as rj
+from realizar_jax.cli import options
+from realizar_jax.cli.output import format_kernels, note, write, write_json
+from realizar_jax.generation.completion import Stream
+
+_DEFAULT_NEW_TOKENS = 512
+_CUT_SHORT = {
+    rj.Finish.LENGTH: "The answer was cut at the limit: raise --max-new-tokens for more.",
+    rj.Finish.CONTEXT_FULL: "The answer was cut: the model's context is full.",
+}
+
+
+def run(
+    source: options.Source,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="A question, or with --raw a text to continue.")],
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
+    system: options.System = None,
+    max_new_tokens: options.MaxNewTokens = _DEFAULT_NEW_TOKENS,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = 0,
+    top_p: options.TopP = 1.0,
+    seed: options.Seed = None,
+    stop: options.Stop = None,
+    precision: options.Precision = "fast",
+    kernels: options.Kernels = "auto",
+    device: options.Device = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Answer one prompt."""
+    if not prompt:
+        raise rj.InputError("the prompt is empty")
+    sampler = _sampler(temperature, top_k, top_p)
+    tokenizer = rj.load_tokenizer(source)
+    as_chat = tokenizer.chat_template is not None and not raw
+    if system is not None and not as_chat:
+        raise rj.InputError(f"--system needs a chat template, and {'--raw turns it off' if raw else 'there is none'}")
+    model = rj.load(source, precision=precision, kernels=kernels, device=device)
+    request = [*_opening(system), {"role": "user", "content": prompt}] if as_chat else prompt
+    pieces = rj.stream(
+        model, tokenizer, request, max_new_tokens=max_new_tokens, stop=stop or (), seed=seed, sampler=sampler
+    )
+    if as_json:
+        for _ in pieces:
+            pass
+        write_json(_as_report(pieces.result))
+    else:
+        completion = _show(pieces)
+        _note_machine(completion.stats)
+        _note_outcome(completion)
+
+
+def chat(
+    source: options.Source,
+    system: options.System = None,
+    max_new_tokens: options.MaxNewTokens = _DEFAULT_NEW_TOKENS,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = 0,
+    top_p: options.TopP = 1.0,
+    seed: options.Seed = None,
+    stop: options.Stop = None,
+    precision: options.Precision = "fast",
+    kernels: options.Kernels = "auto",
+    device: options.Device = None,
+) -> None:
+    """Hold a conversation, one line of input a turn."""
+    sampler = _sampler(temperature, top_k, top_p)
+    tokenizer = rj.load_tokenizer(source)
+    if tokenizer.chat_template is None:
+        raise rj.InputError(f"{source} has no chat template: use `run` to continue plain text")
+    model = rj.load(source, precision=precision, kernels=kernels, device=device)
+    interactive = sys.stdin.isatty()
+    if interactive:
+        note("Ctrl-C stops an answer, and Ctrl-D ends the chat.")
+    turns: list[dict[str, str]] = []
+    for line in _lines(interactive):
+        question = {"role": "user", "content": line}
+        messages = [*_opening(system), *turns, question]
+        pieces = rj.stream(
+            model, tokenizer, messages, max_new_tokens=max_new_tokens, stop=stop or (), seed=seed, sampler=sampler
+        )
+        try:
+            completion = _show(pieces)
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            note("Stopped. That turn is forgotten.")
+            continue
+        if not turns:
+            _note_machine(completion.stats)
+        _note_outcome(completion)
+        turns += [question, {"role": "assistant", "content": completion.text}]
+
+
+def _sampler(temperature: float | None, top_k: int, top_p: float) -> rj.Sampler | None:
+    if not temperature and (top_k, top_p) == (0, 1):
+        return None
+    return rj.Sampler(temperature=1.0 if temperature is None else temperature, top_k=top_k, top_p=top_p)
+
+
+def _opening(system: str | None) -> list[dict[str, str]]:
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def _lines(interactive: bool) -> Iterator[str]:
+    """The lines of standard input that are not blank."""
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` editing and history)
+    cue = "> " if interactive and sys.stdout.isatty() else ""
+    with contextlib.suppress(EOFError):
+        while True:
+            if (line := input(cue).removeprefix("\ufeff").removesuffix("\r")).strip():
+                yield line
+    if cue:
+        write("\n")
+
+
+def _show(pieces: Stream) -> rj.Completion:
+    """Write the answer as it comes, and end its line however it ends."""
+    try:
+        for piece in pieces:
+            write(piece)
+    finally:
+        pieces.close()
+        write("\n")
+    return pieces.result
+
+
+def _as_report(completion: rj.Completion) -> dict[str, object]:
+    report, stats = dataclasses.asdict(completion), completion.stats
+    rates = {"prefill_rate": stats.prefill_rate, "decode_rate": stats.decode_rate}
+    return report | {"finish": completion.finish.name.lower(), "stats": report["stats"] | rates}
+
+
+def _note_machine(stats: rj.Stats) -> None:
+    note(f"device: {stats.device} | precision: {stats.precision} | kernels: {format_kernels(stats.kernels)}")
+
+
+def _note_outcome(completion: rj.Completion) -> None:
+    stats = completion.stats
+    note(
+        f"prefill: {stats.prompt_tokens} tokens, {stats.prefill_rate:.1f} tokens/s"
+        f" | decode: {stats.new_tokens} tokens, {stats.decode_rate:.1f} tokens/s"
+        + (f" | compiling: {stats.compile_seconds:.1f} s" if stats.compile_seconds else "")
+        + ("" if completion.seed is None else f" | seed: {completion.seed}")
+    )
+    if completion.finish in _CUT_SHORT:
+        note(_CUT_SHORT[completion.finish])

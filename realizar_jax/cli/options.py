@@ -1,0 +1,23 @@
+"""The arguments that several commands take."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from realizar_jax.ops import options
+
+Source = Annotated[
+    str, Argument(metavar="MODEL", help="A hub id (owner/name or owner/name:Q4_K_M), a folder or a model file.")
+]
+Precision = Annotated[options.Precision, Option(help="fast may round activations; exact keeps them in float32.")]
+Kernels = Annotated[options.Kernels, Option(help="auto is the best for the device; reference is plain jax.numpy.")]
+Device = Annotated[str | None, Option(help="cpu, gpu or gpu:N. By default, a GPU if JAX finds one.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+System = Annotated[str | None, Option(help="A system message.")]
+MaxNewTokens = Annotated[int, Option(min=1, help="The most tokens in an answer.")]
+Temperature = Annotated[float | None, Option(help="0 is greedy, the default; with --top-k or --top-p it is 1.")]
+TopK = Annotated[int, Option(help="Draw among this many tokens. 0 is all.")]
+TopP = Annotated[float, Option(help="Draw among the fewest tokens that hold this share of the probability.")]
+Seed = Annotated[int | None, Option(help="Repeats a draw. By default, one is chosen and reported.")]
+Stop = Annotated[list[str] | None, Option(help="End the answer before this text. May be repeated.")]
