@@ -1,7 +1,7 @@
 """Language models from GGUF and SafeTensors files as pure JAX functions, with their weights packed."""
 
 from realizar_jax.errors import FileError, InputError, NumericalError, RealizarError, UnsupportedError
-from realizar_jax.generation.completion import complete, stream
+from realizar_jax.generation.completion import Stream, complete, stream
 from realizar_jax.generation.generate import generate
 from realizar_jax.generation.results import Completion, Finish, Generation, Stats
 from realizar_jax.generation.sampler import Sampler
@@ -14,6 +14,7 @@ from realizar_jax.model.cache import Cache, init_cache
 from realizar_jax.model.config import Config
 from realizar_jax.model.forward import Output, forward, score
 from realizar_jax.model.model import Model
+from realizar_jax.text.tokenizer import Tokenizer
 from realizar_jax.weights.packed import PackedArray
 
 __all__ = [
@@ -31,6 +32,8 @@ __all__ = [
     "RealizarError",
     "Sampler",
     "Stats",
+    "Stream",
+    "Tokenizer",
     "UnsupportedError",
     "blocks",
     "complete",

@@ -134,3 +134,16 @@ def test_a_cache_that_does_not_suit_is_refused(model):
         rj.init_cache(model, 1, 0)
     with pytest.raises(rj.RealizarError, match="int8"):
         rj.init_cache(model, 1, 1, dtype="int8")
+
+
+@pytest.mark.parametrize("precision", ["fast", "exact"])
+def test_on_the_cpu_kernels_logits_have_the_same_bits_however_tokens_arrive(precision):
+    model = rj.random_model("tiny", precision=precision, device="cpu")
+    if "reference" in model.kernels().values():
+        pytest.skip("there are no kernels for this processor")
+    tokens = np.random.default_rng(2).integers(0, 512, (3, 70))
+    together, cache = np.asarray(rj.forward(model, tokens).logits), rj.init_cache(model, 1, 256)
+    for index in range(70):
+        out = rj.forward(model, tokens[1:2, index : index + 1], cache)
+        np.testing.assert_array_equal(out.logits[0, 0], together[1, index])
+        cache = out.cache
