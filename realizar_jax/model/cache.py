@@ -11,8 +11,7 @@ from jaxtyping import Array, Float, Int32
 
 from realizar_jax.errors import InputError
 from realizar_jax.model.model import Model
-
-_DTYPES = ("float32", "float16", "bfloat16")
+from realizar_jax.ops.attention import CACHE_DTYPES
 
 
 @jax.tree_util.register_dataclass
@@ -41,8 +40,8 @@ def init_cache(model: Model, batch: int, length: int, *, dtype: DTypeLike | None
         if not isinstance(size, numbers.Integral) or size < 1:
             raise InputError(f"a cache's {name} must be a positive integer, not {size!r}")
     dtype = model.cache_dtype if dtype is None else jnp.dtype(dtype)
-    if dtype.name not in _DTYPES:
-        raise InputError(f"a cache's dtype must be one of {', '.join(_DTYPES)}, not {dtype.name}")
+    if dtype.name not in CACHE_DTYPES:
+        raise InputError(f"a cache's dtype must be one of {', '.join(CACHE_DTYPES)}, not {dtype.name}")
     config = model.config
     shape = (int(batch), config.kv_heads, int(length), config.head_size)
     return _zeros(jax.tree.leaves(model.embedding)[0], config.layers, shape, dtype)

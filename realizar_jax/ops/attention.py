@@ -7,10 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
+from realizar_jax.errors import InputError
 from realizar_jax.ops.norm import rms_norm
-from realizar_jax.ops.operation import Arrays, Operation
+from realizar_jax.ops.operation import Arrays, Operation, conform
 from realizar_jax.ops.options import EXACT_REFERENCE, Options
 from realizar_jax.weights.packed import static
+
+CACHE_DTYPES = ("float32", "float16", "bfloat16")
 
 
 @jax.tree_util.register_dataclass
@@ -33,6 +36,27 @@ class Attend:
     k_norm: Float32[Array, " size"] | None = None
     epsilon: float = static(default=0.0)
     options: Options = static()
+
+    def checked(self) -> Self:
+        (batch, tokens), (heads, size), kv_heads = self.slots.shape, self.q.shape[-2:], self.k.shape[-2]
+        new, cached = (batch, tokens, kv_heads, size), (batch, kv_heads, self.keys.shape[-2], size)
+        if heads % kv_heads:
+            raise InputError(f"{heads} heads do not divide among {kv_heads} key-value heads")
+        if self.keys.dtype.name not in CACHE_DTYPES or self.values.dtype != self.keys.dtype:
+            raise InputError(f"a cache cannot hold {self.keys.dtype} keys and {self.values.dtype} values")
+        return replace(
+            self,
+            q=conform("q", self.q, (batch, tokens, heads, size)),
+            k=conform("k", self.k, new),
+            v=conform("v", self.v, new),
+            keys=conform("the cache's keys", self.keys, cached, self.keys.dtype),
+            values=conform("the cache's values", self.values, cached, self.keys.dtype),
+            slots=conform("slots", self.slots, (batch, tokens), jnp.int32),
+            cos=conform("cos", self.cos, (batch, tokens, size // 2)),
+            sin=conform("sin", self.sin, (batch, tokens, size // 2)),
+            q_norm=conform("q_norm", self.q_norm, (size,)),
+            k_norm=conform("k_norm", self.k_norm, (size,)),
+        )
 
     def exact(self) -> Self:
         keys, values = self.keys.astype(jnp.float32), self.values.astype(jnp.float32)

@@ -5,9 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import jax
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.typing import DTypeLike
 
+from realizar_jax.errors import InputError
 from realizar_jax.ops.backends import PLATFORMS, backend
 from realizar_jax.ops.options import Options
 
@@ -24,11 +27,23 @@ class Call(Protocol):
     @property
     def options(self) -> Options: ...
 
+    def checked(self) -> Self:
+        """The same call with every array of its declared type and shape, since kernels trust both."""
+
     def exact(self) -> Self:
         """The same call with no rounding, which is the function that gets differentiated."""
 
 
 CallT = TypeVar("CallT", bound=Call)
+
+
+def conform(name: str, array: Any, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Any:
+    """An optional argument, converted to `dtype`. Its shape must be right, with no broadcasting."""
+    if array is None:
+        return None
+    if array.shape != shape:
+        raise InputError(f"{name} must have shape {shape}, not {array.shape}")
+    return array if array.dtype == dtype else array.astype(dtype)
 
 
 class Operation(Generic[CallT]):
@@ -44,7 +59,7 @@ class Operation(Generic[CallT]):
             mlir.register_lowering(primitive, mlir.lower_fun(functools.partial(self._run, platform)), platform)
 
     def __call__(self, call: CallT) -> Arrays:
-        leaves, tree = jax.tree.flatten(call)
+        leaves, tree = jax.tree.flatten(call.checked())
         return tuple(self._primitive.bind(*leaves, tree=tree))
 
     def _run(self, platform: str | None, *leaves: Any, tree: Any) -> Arrays:

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32
 
+from realizar_jax.errors import InputError
 from realizar_jax.ops.norm import rms_norm
-from realizar_jax.ops.operation import Arrays, Operation
+from realizar_jax.ops.operation import Arrays, Operation, conform
 from realizar_jax.ops.options import ACTIVATION_GROUP, EXACT_REFERENCE, Options, Rounding
 from realizar_jax.weights.packed import Weight, as_float32, format_of, static
 
@@ -36,6 +37,22 @@ class Project:
     epsilon: float = static(default=0.0)
     gated: bool = static(default=False)
     options: Options = static()
+
+    def checked(self) -> Self:
+        batch, tokens = self.real.shape
+        shapes = [weight.shape for weight in self.weights]
+        outputs, inputs = shapes[0]
+        one_result = self.gated or self.residual is not None
+        if any(shape[1] != inputs for shape in shapes) or (one_result and shapes != [shapes[0]] * (1 + self.gated)):
+            raise InputError(f"weights of shapes {shapes} cannot share a projection")
+        return replace(
+            self,
+            x=conform("x", self.x, (batch, tokens, inputs)),
+            biases=tuple(conform("a bias", bias, shape[:1]) for bias, shape in zip(self.biases, shapes, strict=True)),
+            real=conform("mask", self.real, (batch, tokens), bool),
+            norm=conform("a norm", self.norm, (inputs,)),
+            residual=conform("residual", self.residual, (batch, tokens, outputs)),
+        )
 
     def exact(self) -> Self:
         return replace(self, options=EXACT_REFERENCE)

@@ -32,6 +32,11 @@ class PanelArray(PackedArray):
 
     layout = "panels"
 
+    @property
+    def is_intact(self) -> bool:
+        """False once a `jax.tree.map` has cast or reshaped the data, which kernels would then misread."""
+        return (self.data.shape, self.data.dtype) == _data_type(self.format, self.shape)
+
     def dequantize(self) -> Float32[Array, "outputs inputs"]:
         return self._values(self._rows(jnp))
 
@@ -72,9 +77,16 @@ def pack_panels(
         if spare := -len(source) % PANEL_ROWS:
             source = np.pad(source, ((0, spare), (0, 0)))
         _interleave(format, source.reshape(-1, PANEL_ROWS, rows.shape[1]), panels[first : first + step])
+    data_shape, dtype = _data_type(format, shape)
+    return panels.view(dtype).reshape(data_shape)
+
+
+def _data_type(format: Format, shape: tuple[int, int]) -> tuple[tuple[int, ...], np.dtype]:
+    panels, columns = -(-shape[0] // PANEL_ROWS), shape[1]
     if isinstance(format, FloatFormat):
-        return panels.view(format.dtype).reshape(len(panels), -1, PANEL_ROWS, WORD_BYTES // format.block_bytes)
-    return panels.reshape(len(panels), -1, PANEL_ROWS * format.block_bytes)
+        per_word = WORD_BYTES // format.block_bytes
+        return (panels, columns // per_word, PANEL_ROWS, per_word), format.dtype
+    return (panels, columns // format.block, PANEL_ROWS * format.block_bytes), np.dtype(np.uint8)
 
 
 def _word_bytes(field: str) -> int:
