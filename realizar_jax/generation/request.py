@@ -51,7 +51,7 @@ def make_request(
     batch, width = tokens.shape
     if cache is None:
         longest = width if inputs.is_traced(mask) else int(np.asarray(mask).sum(-1).max())
-        cache_length = min(bucket(longest + max_new_tokens - 1, _SHORTEST_CACHE), longest_context)
+        cache_length = min(bucket(longest + max_new_tokens, _SHORTEST_CACHE), longest_context)
     else:
         check_cache(model, cache, batch)
         inputs.check_room(cache, mask)

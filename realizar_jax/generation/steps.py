@@ -38,6 +38,7 @@ def decode_step(model: Model, tokens: Any, cache: Cache, *, mask: Any = None) ->
     tokens = inputs.as_array("tokens", tokens)
     if tokens.ndim != 1:
         raise InputError(f"tokens must have shape [batch], not {list(tokens.shape)}")
+    check_cache(model, cache, len(tokens))
     output = forward(model, tokens[:, None], cache, mask=inputs.as_mask(mask, tokens.shape)[:, None])
     return output.logits[:, 0], output.cache
 
@@ -61,4 +62,6 @@ def _prefill(model: Model, tokens: jax.Array, mask: jax.Array, cache: Cache, chu
         return read_chunk(model, *arrays, cache, logits), None
 
     unread = jnp.full((batch, model.config.vocab_size), jnp.nan, jnp.float32)
+    if count == 1:
+        return read_chunk(model, tokens, mask, cache, unread)
     return jax.lax.scan(read, (unread, cache), (in_chunks(tokens), in_chunks(mask)))[0]

@@ -49,6 +49,7 @@ def context(
 
 def embed(model: Model, tokens: Int32[Array, "batch tokens"]) -> Hidden:
     """An id outside the vocabulary gives NaN, since nothing can raise under jit."""
+    tokens = tokens if tokens.dtype.itemsize >= 4 else tokens.astype(jnp.int32)  # Or the vocabulary's size would wrap.
     known = (tokens >= 0) & (tokens < model.config.vocab_size)
     rows = take_rows(model.embedding, jnp.where(known, tokens, 0).astype(jnp.int32).ravel())
     return jnp.where(known[..., None], rows.reshape(*tokens.shape, model.config.width), jnp.nan)

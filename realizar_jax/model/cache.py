@@ -56,6 +56,8 @@ def _zeros(beside: jax.Array, layers: int, shape: tuple[int, ...], dtype: jnp.dt
 
 def check_cache(model: Model, cache: Cache, batch: int) -> None:
     """Refuse a cache that was made for another model or batch."""
+    if not isinstance(cache, Cache):
+        raise InputError(f"cache must come from init_cache, and is {type(cache).__name__}")
     config = model.config
     found = (len(cache.keys), *cache.keys[0].shape)
     if found != (config.layers, found[1], config.kv_heads, cache.length, config.head_size):

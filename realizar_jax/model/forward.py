@@ -83,7 +83,7 @@ def _last_layer(
 ) -> tuple[blocks.Hidden, Cache]:
     context = blocks.context(model, mask, cache.position, positions)
     x = blocks.embed(model, source) if source.ndim == 2 else source.astype(jnp.float32)
-    x = jnp.where(context.slots[..., None] < cache.length, x, jnp.nan)
+    x = jnp.where(((cache.position[:, None] >= 0) & (context.slots < cache.length))[..., None], x, jnp.nan)
     x = jnp.where(mask[..., None], x, 0)
     updated = []
     for weights, *cached in zip(model.layers, cache.keys, cache.values, strict=True):
@@ -113,7 +113,7 @@ def _forward(
 def _score(model: Model, tokens: jax.Array, mask: jax.Array) -> jax.Array:
     x, _ = _last_layer(model, tokens, init_cache(model, *mask.shape), mask)
     previous = _latest_real(mask)[:, :-1]
-    targets, scored = tokens[:, 1:], mask[:, 1:] & (previous >= 0)
+    targets, scored = tokens[:, 1:].astype(jnp.int32), mask[:, 1:] & (previous >= 0)
     count = targets.size
     chunk = max(1, min(count, _SCORED_AT_ONCE))
 

@@ -56,6 +56,8 @@ def check_room(cache: Cache, mask: Any) -> None:
     if is_traced(cache.position, mask):
         return
     held, new = np.asarray(cache.position), np.asarray(mask).sum(-1)
+    if held.min() < 0:
+        raise InputError(f"a cache's position cannot be {held.min()}")
     row = np.argmax(held + new)
     if held[row] + new[row] > cache.length:
         raise InputError(f"{new[row]} tokens do not fit in a cache of {cache.length} that holds {held[row]}")

@@ -103,8 +103,10 @@ class Model:
 
     @property
     def device(self) -> jax.Device:
-        (device,) = jax.tree.leaves(self.embedding)[0].devices()
-        return device
+        data = jax.tree.leaves(self.embedding)[0]
+        if not isinstance(data, jax.Array) or len(data.devices()) != 1:
+            raise InputError("the model must be on one device: use jax.device_put(model, device)")
+        return data.devices().pop()
 
     @property
     def nbytes(self) -> int:

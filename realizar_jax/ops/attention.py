@@ -22,6 +22,7 @@ class Attend:
     """Gives each head's output, shaped like `q`, and the new `keys` and `values`."""
 
     row_fields: ClassVar[tuple[str, ...]] = ("q", "k", "v", "keys", "values", "slots", "cos", "sin")
+    cache_fields: ClassVar[tuple[str, ...]] = ("keys", "values")
 
     q: Float32[Array, "batch tokens heads size"]
     k: Float32[Array, "batch tokens kv_heads size"]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 
-from realizar_jax.errors import InputError
+from realizar_jax.errors import InputError, UnsupportedError
 from realizar_jax.ops.backends import PLATFORMS, backend
 from realizar_jax.ops.options import Options
 
@@ -23,6 +23,7 @@ class Call(Protocol):
     __dataclass_fields__: ClassVar[dict[str, Any]]
     row_fields: ClassVar[tuple[str, ...]]
     """The fields whose leading axis counts independent rows, as it does in every result."""
+    cache_fields: ClassVar[tuple[str, ...]]
 
     @property
     def options(self) -> Options: ...
@@ -51,7 +52,8 @@ class Operation(Generic[CallT]):
         self._name, self._definition = name, definition
         self._primitive = primitive = Primitive(f"realizar_{name}")
         primitive.multiple_results = True
-        primitive.def_impl(jax.jit(primitive.bind, static_argnames="tree"))
+        self._compiled = jax.jit(primitive.bind, static_argnames="tree")
+        primitive.def_impl(self._run_now)
         primitive.def_abstract_eval(functools.lru_cache(maxsize=1024)(self._result_types))
         ad.primitive_jvps[primitive] = self._jvp
         batching.primitive_batchers[primitive] = self._batch
@@ -62,10 +64,16 @@ class Operation(Generic[CallT]):
         leaves, tree = jax.tree.flatten(call.checked())
         return tuple(self._primitive.bind(*leaves, tree=tree))
 
+    def _run_now(self, *leaves: Any, tree: Any) -> Any:
+        # Both settings make jit fall back on running its primitives one by one, which would come back here.
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+            return self._compiled(*leaves, tree=tree)
+
     def _run(self, platform: str | None, *leaves: Any, tree: Any) -> Arrays:
         call = tree.unflatten(leaves)
         kernels = backend(platform, call.options)
-        return getattr(kernels, self._name)(call) if kernels else self._definition(call)
+        has_work = all(leaf.size for leaf in leaves)
+        return getattr(kernels, self._name)(call) if kernels and has_work else self._definition(call)
 
     def _result_types(self, *types: Any, tree: Any) -> list[Any]:
         return jax.make_jaxpr(functools.partial(self._run, None, tree=tree))(*types).out_avals
@@ -73,6 +81,11 @@ class Operation(Generic[CallT]):
     def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, tree: Any) -> tuple[Any, Any]:
         results = self._primitive.bind(*primals, tree=tree)
         moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+        if any(primals[index].dtype == np.float16 for index in _leaves_of(tree, "cache_fields") & set(moving)):
+            raise UnsupportedError(
+                "a derivative would pass through a float16 cache, which is too narrow to hold it: "
+                "make the cache with init_cache(..., dtype='float32')"
+            )
 
         # Rematerialised, or reverse mode would keep every unpacked matrix until the backward pass.
         @jax.checkpoint
@@ -87,8 +100,7 @@ class Operation(Generic[CallT]):
     def _batch(self, leaves: Sequence[Any], axes: Sequence[int | None], *, tree: Any) -> tuple[Any, Any]:
         size = next(leaf.shape[axis] for leaf, axis in zip(leaves, axes, strict=True) if axis is not None)
         mapped = {index for index, axis in enumerate(axes) if axis is not None}
-        numbered = tree.unflatten(range(len(leaves)))
-        rows = set(jax.tree.leaves([getattr(numbered, name) for name in numbered.row_fields]))
+        rows = _leaves_of(tree, "row_fields")
         leaves = [
             batching.bdim_at_front(leaf, axis, size) if index in mapped | rows else leaf
             for index, (leaf, axis) in enumerate(zip(leaves, axes, strict=True))
@@ -105,3 +117,9 @@ class Operation(Generic[CallT]):
 
             results = jax.lax.map(one, {index: leaves[index] for index in mapped | rows})
         return results, [0] * len(results)
+
+
+def _leaves_of(tree: Any, fields: Literal["row_fields", "cache_fields"]) -> set[int]:
+    """Where those fields lie among a call's leaves."""
+    numbered = tree.unflatten(range(tree.num_leaves))
+    return set(jax.tree.leaves([getattr(numbered, name) for name in getattr(numbered, fields)]))

@@ -24,6 +24,7 @@ class Project:
     """One result `x @ weight.T + bias` for each weight, or `silu(first) * second` alone if `gated`."""
 
     row_fields: ClassVar[tuple[str, ...]] = ("x", "real", "residual")
+    cache_fields: ClassVar[tuple[str, ...]] = ()
 
     x: Float32[Array, "batch tokens inputs"]
     weights: tuple[Weight, ...]
@@ -39,7 +40,9 @@ class Project:
     options: Options = static()
 
     def checked(self) -> Self:
-        batch, tokens = self.real.shape
+        if self.x.ndim != 3:
+            raise InputError(f"x must have shape [batch, tokens, inputs], not {self.x.shape}")
+        batch, tokens, _ = self.x.shape
         shapes = [weight.shape for weight in self.weights]
         outputs, inputs = shapes[0]
         one_result = self.gated or self.residual is not None

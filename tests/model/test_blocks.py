@@ -34,7 +34,12 @@ def test_a_mask_of_integers(model):
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [({"x": X[:1]}, "x must"), ({"bias": np.ones(1)}, "bias must"), ({"residual": X[:, :1]}, "residual must")],
+    [
+        ({"x": X[:1]}, "mask must"),
+        ({"x": X[0]}, "x must"),
+        ({"bias": np.ones(1)}, "bias must"),
+        ({"residual": X[:, :1]}, "residual must"),
+    ],
 )
 def test_nothing_is_broadcast(model, context, arguments, cause):
     with pytest.raises(rj.RealizarError, match=cause):

@@ -147,3 +147,16 @@ def test_on_the_cpu_kernels_logits_have_the_same_bits_however_tokens_arrive(prec
         out = rj.forward(model, tokens[1:2, index : index + 1], cache)
         np.testing.assert_array_equal(out.logits[0, 0], together[1, index])
         cache = out.cache
+
+
+def test_ids_of_a_narrow_type(model):
+    narrow = np.uint8([[1, 200, 255]])
+    np.testing.assert_array_equal(rj.score(model, narrow), rj.score(model, narrow.astype(np.int32)))
+
+
+def test_a_cache_wound_back_too_far_is_refused_or_gives_nan(model):
+    cache = rj.init_cache(model, 2, 16)
+    cache = rj.Cache(cache.keys, cache.values, np.int32([-4, 0]))
+    with pytest.raises(rj.RealizarError, match="position cannot be -4"):
+        rj.forward(model, TOKENS, cache)
+    assert np.isnan(jax.jit(rj.forward)(model, TOKENS, cache).logits[:, -1]).mean(-1).tolist() == [1, 0]

@@ -80,3 +80,24 @@ def test_vmap_of_grad_gives_a_gradient_for_each_example(model):
     gradient = jax.grad(lambda x: probed(model, x))
     both = jax.vmap(gradient)(np.stack([EMBEDDINGS, DIRECTION]))
     assert relative_error(both, [gradient(EMBEDDINGS), gradient(DIRECTION)]) < 1e-5
+
+
+def test_a_derivative_crosses_a_float32_cache_and_is_refused_by_a_float16_one(model):
+    def in_two_calls(embeddings, dtype):
+        cache = rj.forward(model, embeddings=embeddings[:, :4], cache=rj.init_cache(model, 2, 7, dtype=dtype)).cache
+        return 1e-9 * rj.forward(model, embeddings=embeddings[:, 4:], cache=cache).logits[:, -1, 3].sum()
+
+    expected = jax.jit(jax.grad(lambda x: 1e-9 * rj.forward(model, embeddings=x).logits[:, -1, 3].sum()))(EMBEDDINGS)
+    gradient = jax.jit(jax.grad(in_two_calls), static_argnums=1)
+    assert relative_error(gradient(EMBEDDINGS, "float32"), expected) < 1e-5
+    with pytest.raises(rj.RealizarError, match="float16 cache"):
+        gradient(EMBEDDINGS, "float16")
+
+
+def test_jaxs_debugging_switches(model):
+    expected = rj.forward(model, TOKENS).logits
+    with jax.disable_jit():
+        assert relative_error(rj.forward(model, TOKENS).logits, expected) < 1e-5
+    broken = model.with_weights({"layers.1.mlp.norm": np.full(64, np.inf)})
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        rj.forward(broken, TOKENS)

@@ -23,7 +23,7 @@ from realizar_jax.ops.operation import Arrays
 HEAD_SIZES = range(16, 513, 16)
 _BLOCK = 64  # Keys at a time.
 _LARGEST_TILE = 6  # Queries at a time.
-_TILES_PER_TASK = 32
+_QUERY_BYTES = 64 << 10  # The queries of one task. They are on the stack, as are their results.
 _LOWEST = float(jnp.finfo(jnp.float32).min)
 
 
@@ -41,7 +41,7 @@ class _Variant:
 
     @property
     def queries_per_task(self) -> int:
-        return self.tile * _TILES_PER_TASK
+        return self.tile * min(32, _QUERY_BYTES // (4 * self.size * self.tile))
 
 
 class _Buffers(NamedTuple):

@@ -3,30 +3,36 @@
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
-import numpy as np
 import pytest
 
 import realizar_jax as rj
-from realizar_jax.ops import project
 from realizar_jax.ops.cpu import isa, library, pool, xla_abi
-from tests.ops.calls import projection, relative_error
+from tests.ops.calls import relative_error
 
-ONE_PRODUCT = """
+PRODUCTS = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
 import jax
 from realizar_jax.ops import project
 from realizar_jax.ops.projection import project_unfused
 from tests.ops.calls import projection, relative_error
-call = projection(["Q8_0"], [3000], 64, (1, 9))
-expected = jax.jit(project_unfused)(call)[0]
-assert all(relative_error(project(call)[0], expected) < 2e-6 for _ in range(20))
+
+def agrees(caller):
+    call = projection(["Q8_0"], [3000 + 32 * (caller % 3)], 64, (1, 9))
+    expected = jax.jit(project_unfused)(call)[0]
+    return all(relative_error(project(call)[0], expected) < 2e-6 for _ in range(50))
+
+callers = int(sys.argv[1])
+assert all(ThreadPoolExecutor(callers).map(agrees, range(callers)))
 """
 
 
-def run_one_product(**environment):
-    subprocess.run([sys.executable, "-c", ONE_PRODUCT], env=os.environ | environment, check=True, timeout=300)
+def run_products(callers=1, **environment):
+    subprocess.run(
+        [sys.executable, "-c", PRODUCTS, str(callers)], env=os.environ | environment, check=True, timeout=300
+    )
 
 
 def test_the_installed_header_is_the_one_declared():
@@ -65,35 +71,24 @@ def test_without_executable_memory_the_reference_runs_and_says_so_once(monkeypat
         jax.clear_caches()
 
 
-def test_many_callers_at_once_each_get_their_own_result():
-    calls = [projection(["Q8_0"], [2048 + 32 * index], 256, (1, 1)) for index in range(12)]
-    alone = [np.asarray(project(call)[0]) for call in calls]
-
-    def agrees(index):
-        return all(np.array_equal(project(calls[index])[0], alone[index]) for _ in range(100))
-
-    with ThreadPoolExecutor(len(calls)) as threads:
-        assert all(threads.map(agrees, range(len(calls))))
-
-
-@pytest.mark.parametrize("threads", ["1", "13"])
-def test_any_number_of_threads(threads):
-    run_one_product(NPROC=threads, PJRT_NPROC=threads, REALIZAR_THREADS=threads)
+@pytest.mark.parametrize("threads", ["1", "2", "13"])
+def test_many_callers_share_any_number_of_threads(threads):
+    run_products(callers=12, NPROC=threads, PJRT_NPROC=threads, REALIZAR_THREADS=threads)
 
 
 def test_a_damaged_cache_is_rebuilt_and_a_sound_one_is_reused(tmp_path):
-    run_one_product(REALIZAR_CACHE=str(tmp_path))
+    run_products(REALIZAR_CACHE=str(tmp_path))
     damaged, *sound = sorted((tmp_path / "kernels").iterdir())
     whole, written = damaged.read_bytes(), [path.stat().st_mtime_ns for path in sound]
     damaged.write_bytes(whole[:100])
-    run_one_product(REALIZAR_CACHE=str(tmp_path))
+    run_products(REALIZAR_CACHE=str(tmp_path))
     assert damaged.read_bytes() == whole
     assert sound and [path.stat().st_mtime_ns for path in sound] == written
 
 
 def test_a_cache_that_cannot_be_written_is_no_error(tmp_path):
     (tmp_path / "file").touch()
-    run_one_product(REALIZAR_CACHE=str(tmp_path / "file"))
+    run_products(REALIZAR_CACHE=str(tmp_path / "file"))
 
 
 @pytest.mark.parametrize(("text", "threads"), [("150000 100000\n", 2), ("max 100000\n", os.cpu_count())])
