@@ -22,7 +22,7 @@ _CUT_SHORT = {
 
 def run(
     source: options.Source,
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="A question, or with --raw a text to continue.")],
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="A question, a text for --raw, or - for stdin.")],
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
     system: options.System = None,
     max_new_tokens: options.MaxNewTokens = _DEFAULT_NEW_TOKENS,
@@ -37,6 +37,8 @@ def run(
     as_json: options.AsJson = False,
 ) -> None:
     """Answer one prompt."""
+    if prompt == "-":
+        prompt = sys.stdin.read().removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
     if not prompt:
         raise rj.InputError("the prompt is empty")
     sampler = _sampler(temperature, top_k, top_p)

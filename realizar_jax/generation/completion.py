@@ -34,12 +34,16 @@ def complete(
     seed: int | None = None,
     sampler: Sampler | None = None,
     eos: Any = None,
+    chat_options: Mapping[str, Any] | None = None,
 ) -> Any:
     """The `Completion` of a string or of chat messages. A list of those runs as one batch and gives a list.
 
     The text ends before the first `stop` string. No `sampler` is greedy; with one and no `seed`, a seed is drawn.
+    `chat_options`, such as `{"enable_thinking": False}`, go to the chat template.
     """
-    pieces = Stream(model, tokenizer, prompt, max_new_tokens, stop, seed, sampler, eos, streaming=False)
+    pieces = Stream(
+        model, tokenizer, prompt, max_new_tokens, stop, seed, sampler, eos, chat_options or {}, streaming=False
+    )
     for _ in pieces:
         pass
     return pieces.result
@@ -55,9 +59,12 @@ def stream(
     seed: int | None = None,
     sampler: Sampler | None = None,
     eos: Any = None,
+    chat_options: Mapping[str, Any] | None = None,
 ) -> "Stream":
     """`complete`, as an iterator of pieces of text. For a list of prompts it gives `(index, piece)` pairs."""
-    return Stream(model, tokenizer, prompt, max_new_tokens, stop, seed, sampler, eos, streaming=True)
+    return Stream(
+        model, tokenizer, prompt, max_new_tokens, stop, seed, sampler, eos, chat_options or {}, streaming=True
+    )
 
 
 class Stream:
@@ -73,11 +80,12 @@ class Stream:
         seed: int | None,
         sampler: Sampler | None,
         eos: Any,
+        chat_options: Mapping[str, Any],
         *,
         streaming: bool,
     ) -> None:
         self._single = isinstance(prompt, str) or _is_chat(prompt) or not isinstance(prompt, Sequence) or not prompt
-        prompts = [_encode(tokenizer, one) for one in ([prompt] if self._single else prompt)]
+        prompts = [_encode(tokenizer, one, chat_options) for one in ([prompt] if self._single else prompt)]
         seeds, stops = _row_seeds(seed, len(prompts)), as_stops(stop)
         key = None if sampler is None else _keys(seeds)
         request = make_request(model, prompts, max_new_tokens=max_new_tokens, sampler=sampler, key=key, eos=eos)
@@ -154,9 +162,9 @@ def _is_chat(prompt: Any) -> bool:
     return isinstance(prompt, Sequence) and bool(prompt) and all(isinstance(part, Mapping) for part in prompt)
 
 
-def _encode(tokenizer: Tokenizer, prompt: Any) -> list[int]:
+def _encode(tokenizer: Tokenizer, prompt: Any, chat_options: Mapping[str, Any]) -> list[int]:
     if _is_chat(prompt):
-        return tokenizer.encode_chat(prompt)
+        return tokenizer.encode_chat(prompt, **chat_options)
     if not isinstance(prompt, str):
         raise InputError("a prompt must be a string or a list of chat messages; `generate` takes token ids")
     if not prompt:

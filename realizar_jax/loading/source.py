@@ -72,9 +72,11 @@ def _expand(text: str) -> Path:
 
 
 def _from_file(path: Path) -> Source:
+    if path.name in ("config.json", "tokenizer.json"):
+        return _from_folder(path.parent, "")
     names = [other.name for other in path.parent.iterdir()]
     is_shard = _is_safetensors(path.name) and INDEX in names and path.name in read_index(path.with_name(INDEX))
-    return Source(str(path.parent), names, lambda _: path.parent, INDEX if is_shard else path.name)
+    return Source(str(path.parent.absolute()), names, lambda _: path.parent, INDEX if is_shard else path.name)
 
 
 def _from_folder(folder: Path, quant: str) -> Source:

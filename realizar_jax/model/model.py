@@ -4,6 +4,7 @@ import difflib
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import Any, Self
 
 import jax
@@ -79,15 +80,16 @@ class Model:
         return cls(**parts[""], layers=layers, config=config, options=options)
 
     @property
-    def weights(self) -> dict[str, Weight]:
+    def weights(self) -> Mapping[str, Weight]:
         """Every weight by name. `np.asarray` or `.dequantize()` gives a packed one's values."""
         leaves = jax.tree.leaves_with_path(self, is_leaf=lambda node: isinstance(node, PackedArray))
-        return {jax.tree_util.keystr(path, simple=True, separator="."): weight for path, weight in leaves}
+        named = {jax.tree_util.keystr(path, simple=True, separator="."): weight for path, weight in leaves}
+        return MappingProxyType(named)
 
     def with_weights(self, replacements: Mapping[str, PackedArray | ArrayLike]) -> Self:
         """A model that shares all other weights with this one. A dense array can replace a packed one."""
         placed = {name: _as_weight(value) for name, value in replacements.items()}
-        return self.from_weights(self.config, self.weights | placed, self.options)
+        return self.from_weights(self.config, {**self.weights, **placed}, self.options)
 
     def with_options(self, *, precision: Precision | None = None, kernels: Kernels | None = None) -> Self:
         """The same weights, computed another way. Copies nothing."""

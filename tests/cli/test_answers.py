@@ -107,3 +107,8 @@ def test_ctrl_c_drops_the_turn_at_a_terminal_and_ends_a_pipe(command, tiny, expe
     monkeypatch.setattr(answers, "write", interrupt_once)
     result = command("chat", tiny.folder, *SHORT, stdin=Keyboard("Forget this\nHi\n"))
     assert (result.code, result.out) == ((0, f"\n{expected([said('user', 'Hi')])}\n") if terminal else (130, "\n"))
+
+
+def test_a_prompt_from_standard_input(command, tiny, expected):
+    result = command("run", tiny.folder, "-", "--json", *SHORT, stdin="\ufeffTwo\r\nlines\r\n".encode())
+    assert json.loads(result.out)["text"] == expected([said("user", "Two\nlines")])

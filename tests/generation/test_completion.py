@@ -1,6 +1,7 @@
 import itertools
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 import transformers
@@ -109,3 +110,15 @@ def test_a_stream_can_be_given_up(reciting, tokenizer):
 def test_bad_input_is_refused_before_the_stream_is_read(reciting, tokenizer, prompt, options, message):
     with pytest.raises(rj.InputError, match=message):
         rj.stream(reciting(), tokenizer, prompt, **options)
+
+
+def test_chat_options_reach_the_template(tokenizer, reciting, smollm2):
+    reference = transformers.PreTrainedTokenizerFast.from_pretrained(smollm2)
+    expected = reference.apply_chat_template(CHAT, add_generation_prompt=False, return_dict=False)
+    done = rj.complete(reciting(), tokenizer, CHAT, chat_options={"add_generation_prompt": False})
+    assert done.stats.prompt_tokens == len(expected) < len(tokenizer.encode_chat(CHAT))
+
+
+def test_with_jit_disabled(tokenizer, reciting):
+    with jax.disable_jit():
+        assert rj.complete(reciting("A b c"), tokenizer, ["A"] * 5)[0].text == " b c"

@@ -228,3 +228,8 @@ def test_smollm2_through_the_real_client(smollm2, monkeypatch, offline):
     assert rj.load_tokenizer(repo).encode("Hi 42") == transformers.AutoTokenizer.from_pretrained(smollm2).encode(
         "Hi 42"
     )
+
+
+def test_a_config_or_tokenizer_file_stands_for_its_folder(smollm2):
+    assert rj.describe(smollm2 / "config.json").files == (smollm2 / "model.safetensors",)
+    assert rj.load_tokenizer(smollm2 / "tokenizer.json").vocab_size == 49152

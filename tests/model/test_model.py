@@ -66,3 +66,8 @@ def test_an_unknown_preset_or_type_is_refused(arguments, cause):
 def test_a_missing_device_is_refused(name, cause):
     with pytest.raises(rj.RealizarError, match=cause):
         resolve_device(name)
+
+
+def test_weights_cannot_be_assigned(model):
+    with pytest.raises(TypeError):
+        model.weights["final_norm"] = np.ones(256)
