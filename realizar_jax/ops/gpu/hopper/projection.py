@@ -21,11 +21,11 @@ from realizar_jax.weights.packed import Weight
 from realizar_jax.weights.planes import QUAD, STEP, PlaneArray
 
 _TILE = 16
-_THREADS = 256
+_THREADS = 512
 _MOST_TOKENS = 8
 _MOST_RESULTS = 4  # For each thread of a block.
 _SHARED_BYTES = 200 << 10
-_PREFETCH_BYTES = 96 << 10  # How far ahead of its warps each block keeps the L2 cache.
+_PREFETCH_BYTES = 48 << 10  # How far ahead of its warps each block keeps the L2 cache.
 _PIPE = True
 _BLOCKS = MULTIPROCESSORS
 
