@@ -13,7 +13,7 @@ _FEW_TOKENS = 2
 
 
 def matmul(x: jax.Array, weight: Weight, options: Options) -> jax.Array:
-    """Never rounds to 8 bits, which would only cost time here. Its bfloat16 products lose less than that would."""
+    """Never rounds to 8 bits, which would only cost time here and lose more than bfloat16 products do."""
     tokens = x.reshape(-1, x.shape[-1])
     few = len(tokens) <= _FEW_TOKENS
     if isinstance(weight, PackedArray) and not few:

@@ -75,7 +75,7 @@ def test_bfloat16_rounds_before_the_norm_divides():
 
 @pytest.mark.parametrize("shape", [(1, 1), (8, 1)])
 def test_blocks_of_many_tiles(monkeypatch, shape):
-    monkeypatch.setattr(hopper_projection, "_BLOCKS", 2)
+    monkeypatch.setattr(hopper_projection, "MULTIPROCESSORS", 2)
     assert_projects(projection(["Q8_0", "Q8_0"], [200, 200], 1280, shape, gated=True, bias=True))
 
 

@@ -18,7 +18,6 @@ from realizar_jax.weights.planes import CHUNK, LOAD_BYTES, QUAD, STEP, count_chu
 _QUAD_BYTES = QUAD * LOAD_BYTES
 _ROUNDER = 1.5 * 2**23  # Adding this leaves a float's nearest integer in its low bits.
 
-_SQUARES = False
 Words = dict[str, list[Register]]
 
 
@@ -110,13 +109,11 @@ class BlockProduct:
     def fetch(self, t: Thread, row: Register, chunk: Register, where: Register) -> Words:
         fields = {}
         for region in regions(self.format, self.chunks):
-            start, size, stride = chunk * region.size, region.size, LOAD_BYTES
-            if region.dealt and _SQUARES:
-                start, size, stride = start + t.index % QUAD * LOAD_BYTES, size // QUAD, _QUAD_BYTES
-            elif region.dealt:
+            start, size = chunk * region.size, region.size
+            if region.dealt:
                 size //= QUAD
                 start = start + t.index % QUAD * size
-            fields[region.fields[0][0]] = load_words(t, row + start + region.start, size, stride, where=where)
+            fields[region.fields[0][0]] = load_words(t, row + start + region.start, size, where=where)
         return fields
 
     def multiply(self, t: Thread, rows: list[Words], chunk: Register) -> list[list[Register]]:

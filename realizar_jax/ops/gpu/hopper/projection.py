@@ -26,8 +26,7 @@ _MOST_TOKENS = 8
 _MOST_RESULTS = 4  # For each thread of a block.
 _SHARED_BYTES = 200 << 10
 _PREFETCH_BYTES = 48 << 10  # How far ahead of its warps each block keeps the L2 cache.
-_PIPE = True
-_BLOCKS = MULTIPROCESSORS
+_MOST_TILES = 12
 
 
 @dataclass(frozen=True)
@@ -96,15 +95,12 @@ def _plan(call: Project) -> list[_Job]:
     while tokens < min(count, _MOST_TOKENS) and fits(2 * tokens, 1):
         tokens *= 2
     while (
-        sum(job.blocks for job in jobs(tokens, tiles)) * -(-count // tokens) > _BLOCKS
+        sum(job.blocks for job in jobs(tokens, tiles)) * -(-count // tokens) > MULTIPROCESSORS
         and fits(tokens, tiles + 1)
         and tiles < _MOST_TILES
     ):
         tiles += 1
     return jobs(tokens, tiles)
-
-
-_MOST_TILES = 12
 
 
 def project(call: Project) -> Arrays:
@@ -152,7 +148,7 @@ class _Block:
         t.await_inputs()
 
         warp = t.index // WARP
-        first = self._fetch(warp) if _PIPE else []
+        first = self._fetch(warp)
         results = [t.index + start for start in range(0, job.tiles * _TILE * job.product.tokens, _THREADS)]
         extras = [self._fetch_extras(result) for result in results]
         steps = job.product.chunks * job.product.chunk // STEP
@@ -160,8 +156,7 @@ class _Block:
         t.sync_block()
 
         def multiply(unit: Register, rows: list[Words]) -> list[Words]:
-            following = self._fetch(unit + warps) if _PIPE else []
-            rows = rows or self._fetch(unit)
+            following = self._fetch(unit + warps)
             if 0 < ahead < job.units:
                 self._prefetch(unit + ahead, where=(t.index % WARP < 1) & (unit + ahead < job.units))
             self._multiply(unit, rows)

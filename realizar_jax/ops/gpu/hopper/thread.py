@@ -18,7 +18,6 @@ from jax.interpreters import mlir
 from jaxlib.mlir.dialects import arith, llvm
 
 WARP = 32
-_PDL = True
 _TYPES = {"r": "i32", "l": "i64", "f": "f32", "b": "i1"}  # By their letters in inline PTX.
 
 
@@ -214,8 +213,7 @@ def launch(name: str, kernel: Callable[..., None], grid: Grid, inputs: Any, outp
         return Register(llvm.ptrtoint(_type(kind), pointer))
 
     def body(context: Any, *buffers: ir.Value) -> None:
-        if _PDL:
-            context.module.operation.attributes["mosaic_gpu.uses_pdl"] = ir.UnitAttr.get()
+        context.module.operation.attributes["mosaic_gpu.uses_pdl"] = ir.UnitAttr.get()
         inputs, updated, outputs = jax.tree.unflatten(tree, [address(buffer, "l") for buffer in buffers[:-1]])
         kernel(Thread(address(buffers[-1], "r")), inputs, outputs, updated)
 
