@@ -11,9 +11,10 @@ from realizar_jax.ops.gpu import fused
 from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.options import Options
 from realizar_jax.ops.projection import Project, project_unfused
-from realizar_jax.weights.packed import Weight, format_of
+from realizar_jax.weights.packed import PackedArray, Weight, format_of
 
-_MOST_KERNEL_TOKENS = 32
+_MOST_PACKED_TOKENS = 32
+_MOST_DENSE_TOKENS = 32
 
 
 @functools.cache
@@ -24,7 +25,7 @@ def has_kernels() -> bool:
 
 
 def matmul_kernel(weight: Weight, options: Options) -> str:
-    """The name is that of the kernel which decodes. Prompts always go through XLA."""
+    """The name is that of the kernel for a few tokens. XLA takes all larger products."""
     if has_kernels() and options.precision == "fast":
         from realizar_jax.ops.gpu.hopper import projection
 
@@ -44,14 +45,24 @@ def attention_kernel(head_size: int, cache_dtype: DTypeLike) -> str | None:
     return "xla"
 
 
+def _on_kernel(weight: Weight, tokens: int, options: Options) -> bool:
+    most = _MOST_PACKED_TOKENS if isinstance(weight, PackedArray) else _MOST_DENSE_TOKENS
+    return 0 < tokens <= most and matmul_kernel(weight, options) == "hopper"
+
+
 def project(call: Project) -> Arrays:
-    served = all(matmul_kernel(weight, call.options) == "hopper" for weight in call.weights)
     mixed_gate = call.gated and len(set(map(format_of, call.weights))) > 1
-    if served and not mixed_gate and 0 < call.real.size <= _MOST_KERNEL_TOKENS:
+    if all(_on_kernel(weight, call.real.size, call.options) for weight in call.weights) and not mixed_gate:
         from realizar_jax.ops.gpu.hopper import projection
 
         return projection.project(call)
-    return project_unfused(call, fused.matmul)
+
+    def matmul(x: jax.Array, weight: Weight, options: Options) -> jax.Array:
+        if _on_kernel(weight, call.real.size, options):
+            return project(Project(x=x, weights=(weight,), biases=(None,), real=call.real, options=options))[0]
+        return fused.matmul(x, weight, options)
+
+    return project_unfused(call, matmul)
 
 
 def attend(call: Attend) -> Arrays:

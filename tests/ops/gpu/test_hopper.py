@@ -68,6 +68,15 @@ def test_what_is_fused_around_the_product(types, rows, fused, shape):
     assert_projects(projection(types, rows, 512, shape, **fused))
 
 
+@pytest.mark.parametrize(("types", "gated"), [(["Q4_0", "Q8_0"], True), (["Q4_K", "F16"], False)])
+def test_weights_that_cannot_share_a_launch_still_get_their_kernels(monkeypatch, types, gated):
+    """XLA does not round to 8 bits, so only the kernel agrees this closely."""
+    monkeypatch.setattr(gpu, "has_kernels", lambda: True)
+    call = projection(types, [20, 20], 256, (2, 1), norm=True, bias=True, gated=gated)
+    for actual, expected in zip(gpu.project(with_gpu_weights(call)), project_unfused(call), strict=True):
+        assert relative_error(actual, expected) < ROUNDING
+
+
 def test_bfloat16_rounds_before_the_norm_divides():
     """The two sides round different numbers, so each is off by up to 2**-9."""
     assert_projects(projection(["BF16"], [40], 576, (3, 1), norm=True), tolerance=2**-8)
