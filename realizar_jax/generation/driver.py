@@ -9,7 +9,7 @@ import numpy as np
 
 from realizar_jax.errors import NumericalError
 from realizar_jax.generation.loop import Rows, advance, begin
-from realizar_jax.generation.programs import Programs
+from realizar_jax.generation.programs import Programs, with_jit
 from realizar_jax.generation.prompts import pad
 from realizar_jax.generation.request import Request
 from realizar_jax.generation.results import Finish, Stats
@@ -132,7 +132,8 @@ class Driver:
             while left or queued:
                 while left and len(queued) < 2:
                     count = min(steps, left)
-                    self.cache, rows, tokens, logprobs = program(model, self.cache, rows, self._rules, limit(count))
+                    arguments = (model, self.cache, rows, self._rules, limit(count))
+                    self.cache, rows, tokens, logprobs = with_jit(program, *arguments)
                     queued.append((count, (tokens, logprobs, rows.finish)))
                     left -= count
                 count, arrays = queued.popleft()

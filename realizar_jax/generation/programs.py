@@ -19,7 +19,7 @@ class Programs:
     def clock(self) -> float:
         return time.perf_counter() - self.compile_seconds
 
-    def compile(self, function: Callable[..., Any], *args: Any, **static: Any) -> Callable[..., Any]:
+    def compile(self, function: Callable[..., Any], *args: Any, **static: Any) -> jax.stages.Compiled:
         """`function` for arguments of these shapes. It takes over the one named `cache`, and updates it in place."""
         leaves, tree = jax.tree.flatten(args)
         slot = _slot(function, self._device, tree, *((leaf.shape, leaf.dtype) for leaf in leaves), *static.items())
@@ -29,16 +29,16 @@ class Programs:
             shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), args)
             donated = inspect.signature(function).parameters.keys() & {"cache"}
             jitted = jax.jit(function, static_argnames=tuple(static), donate_argnames=tuple(donated))
-            slot.append(_with_jit(jitted.lower, *shapes, **static).compile())
+            slot.append(with_jit(jitted.lower, *shapes, **static).compile())
             self.compile_seconds += time.perf_counter() - start
-        return functools.partial(_with_jit, slot[0])
+        return slot[0]
 
     def run(self, function: Callable[..., Any], *args: Any, **static: Any) -> Any:
         """Waits for the result, so that the device is idle if the clock stops next, and Ctrl-C finds no queue."""
-        return jax.block_until_ready(self.compile(function, *args, **static)(*args))
+        return jax.block_until_ready(with_jit(self.compile(function, *args, **static), *args))
 
 
-def _with_jit(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def with_jit(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """These programs exist only compiled, so `jax.disable_jit` must not reach them."""
     with jax.disable_jit(False):
         return function(*args, **kwargs)
