@@ -162,7 +162,7 @@ class Thread:
         _ptx("cp.async.bulk.prefetch.L2.global [$0], $1;", "", address, size, ordered=True)
 
     def await_inputs(self) -> None:
-        """A kernel starts while the one before it still runs, and may only prefetch until this returns."""
+        """Outside a CUDA graph a kernel starts before the last one ends, and may only prefetch until this returns."""
         _ptx("griddepcontrol.wait; griddepcontrol.launch_dependents;", "", ordered=True)
 
     def sync_block(self) -> None:
