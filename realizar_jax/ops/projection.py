@@ -12,7 +12,7 @@ from realizar_jax.errors import InputError
 from realizar_jax.ops.norm import rms_norm
 from realizar_jax.ops.operation import Arrays, Operation, conform
 from realizar_jax.ops.options import ACTIVATION_GROUP, EXACT_REFERENCE, Options, Rounding
-from realizar_jax.weights.packed import Weight, as_float32, format_of, static
+from realizar_jax.weights.packed import PackedArray, Weight, as_float32, format_of, static
 
 SMALLEST_GROUP_MAXIMUM = 1e-30
 """Keeps the inverse scale of a group of zeros finite."""
@@ -43,6 +43,9 @@ class Project:
         if self.x.ndim != 3:
             raise InputError(f"x must have shape [batch, tokens, inputs], not {self.x.shape}")
         batch, tokens, _ = self.x.shape
+        for weight in self.weights:
+            if isinstance(weight, PackedArray):
+                weight.check()
         shapes = [weight.shape for weight in self.weights]
         outputs, inputs = shapes[0]
         one_result = self.gated or self.residual is not None

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from realizar_jax.weights.formats import FORMATS, BlockFormat, Format
-from realizar_jax.weights.packed import Weight, as_float32
-from realizar_jax.weights.panels import COLUMN_MULTIPLE, PanelArray, pack_panels
+from realizar_jax.weights.packed import COLUMN_MULTIPLE, Weight, as_float32
+from realizar_jax.weights.panels import PanelArray, pack_panels
 from realizar_jax.weights.planes import PlaneArray, pack_planes
 
 _SLAB_BYTES = 64 << 20

@@ -9,7 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32
 
+from realizar_jax.errors import InputError
 from realizar_jax.weights.formats import FORMATS, FloatFormat, Format
+
+COLUMN_MULTIPLE = 32
 
 
 def static(**kwargs: Any) -> Any:
@@ -33,6 +36,19 @@ class PackedArray(ABC):
     @property
     def nbytes(self) -> int:
         return sum(leaf.nbytes for leaf in jax.tree.leaves(self.data))
+
+    @classmethod
+    @abstractmethod
+    def storage(cls, format: Format, shape: tuple[int, int]) -> jax.ShapeDtypeStruct:
+        """What `data` is for such a matrix."""
+
+    def check(self) -> None:
+        """Kernels trust `data` to match `shape`. Only floats may have been cast, and no kernel takes those."""
+        expected = self.storage(self.format, self.shape)
+        if self.shape[1] % max(self.format.block, COLUMN_MULTIPLE) or self.data.shape != expected.shape:
+            raise InputError(f"{self} cannot be held in data of shape {self.data.shape}")
+        if self.data.dtype != expected.dtype and not isinstance(self.format, FloatFormat):
+            raise InputError(f"{self} is quantised, and its data cannot be cast to {self.data.dtype}")
 
     @abstractmethod
     def dequantize(self) -> Float32[Array, "outputs inputs"]:

@@ -20,7 +20,6 @@ from realizar_jax.weights.packed import PackedArray
 from realizar_jax.weights.unpack import split_fields, unpack_blocks
 
 PANEL_ROWS = 32
-COLUMN_MULTIPLE = 32
 WORD_BYTES = 4
 _PACKING_BYTES = 1 << 19  # Packing a little at a time keeps the temporaries in cache.
 
@@ -32,10 +31,13 @@ class PanelArray(PackedArray):
 
     layout = "panels"
 
-    @property
-    def is_intact(self) -> bool:
-        """False once a `jax.tree.map` has cast or reshaped the data, which kernels would then misread."""
-        return (self.data.shape, self.data.dtype) == _data_type(self.format, self.shape)
+    @classmethod
+    def storage(cls, format: Format, shape: tuple[int, int]) -> jax.ShapeDtypeStruct:
+        panels, columns = -(-shape[0] // PANEL_ROWS), shape[1]
+        if isinstance(format, FloatFormat):
+            per_word = WORD_BYTES // format.block_bytes
+            return jax.ShapeDtypeStruct((panels, columns // per_word, PANEL_ROWS, per_word), format.dtype)
+        return jax.ShapeDtypeStruct((panels, columns // format.block, PANEL_ROWS * format.block_bytes), np.uint8)
 
     def dequantize(self) -> Float32[Array, "outputs inputs"]:
         return self._values(self._rows(jnp))
@@ -77,16 +79,8 @@ def pack_panels(
         if spare := -len(source) % PANEL_ROWS:
             source = np.pad(source, ((0, spare), (0, 0)))
         _interleave(format, source.reshape(-1, PANEL_ROWS, rows.shape[1]), panels[first : first + step])
-    data_shape, dtype = _data_type(format, shape)
-    return panels.view(dtype).reshape(data_shape)
-
-
-def _data_type(format: Format, shape: tuple[int, int]) -> tuple[tuple[int, ...], np.dtype]:
-    panels, columns = -(-shape[0] // PANEL_ROWS), shape[1]
-    if isinstance(format, FloatFormat):
-        per_word = WORD_BYTES // format.block_bytes
-        return (panels, columns // per_word, PANEL_ROWS, per_word), format.dtype
-    return (panels, columns // format.block, PANEL_ROWS * format.block_bytes), np.dtype(np.uint8)
+    storage = PanelArray.storage(format, shape)
+    return panels.view(storage.dtype).reshape(storage.shape)
 
 
 def _word_bytes(field: str) -> int:

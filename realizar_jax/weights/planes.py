@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32, UInt32
 
-from realizar_jax.weights.formats import BlockFormat, Plane
+from realizar_jax.weights.formats import BlockFormat, Format, Plane
 from realizar_jax.weights.packed import PackedArray
 from realizar_jax.weights.unpack import unpack_half, unpack_integers
 
@@ -63,6 +63,11 @@ class PlaneArray(PackedArray):
     """`data` is `uint32[rows, words]`."""
 
     layout = "planes"
+
+    @classmethod
+    def storage(cls, format: Format, shape: tuple[int, int]) -> jax.ShapeDtypeStruct:
+        row_bytes = count_chunks(shape[1]) * CHUNK // format.block * format.block_bytes
+        return jax.ShapeDtypeStruct((shape[0], (row_bytes + -row_bytes % _SECTOR_BYTES) // 4), np.uint32)
 
     def dequantize(self) -> Float32[Array, "outputs inputs"]:
         return self._undealt(self.dealt_values())
@@ -137,10 +142,9 @@ def pack_planes(format: BlockFormat, shape: tuple[int, int], raw: np.ndarray) ->
     """A matrix's file bytes as the `data` of a `PlaneArray`."""
     chunks = count_chunks(shape[1])
     blocks_in_row = chunks * CHUNK // format.block
-    row_bytes = blocks_in_row * format.block_bytes
-    data = np.zeros((shape[0], row_bytes + -row_bytes % _SECTOR_BYTES), np.uint8)
+    data = np.zeros(PlaneArray.storage(format, shape).shape, np.uint32).view(np.uint8)
     source = raw.reshape(shape[0], -1, format.block_bytes)
-    step = max(1, _PACKING_BYTES // row_bytes)
+    step = max(1, _PACKING_BYTES // data.shape[1])
     for first in range(0, shape[0], step):
         blocks = format.from_file(source[first : first + step])
         if spare := blocks_in_row - blocks.shape[1]:

@@ -57,3 +57,10 @@ def test_a_model_whose_leaves_were_cast_is_the_rounded_model(model):
     cast = jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), model)
     rounded = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), cast)
     assert relative_error(rj.forward(cast, [[1, 2, 3]]).logits, rj.forward(rounded, [[1, 2, 3]]).logits) < 1e-5
+
+
+@pytest.mark.parametrize("change", [lambda data: data[:1], lambda data: data.astype(jnp.float32)])
+def test_quantised_data_that_was_cut_or_cast_is_refused(change):
+    model = rj.random_model("tiny")
+    with pytest.raises(rj.RealizarError, match=r"Q6_K\[512, 256\]"):
+        rj.forward(model.with_weights({"head": jax.tree.map(change, model.head)}), [[1]])

@@ -16,7 +16,8 @@ from realizar_jax.weights.panels import PanelArray
 
 def matmul_kernel(weight: Weight, options: Options) -> str | None:
     isa = instruction_set()
-    return isa.name if isa and isinstance(weight, PanelArray) and weight.is_intact else None
+    served = isinstance(weight, PanelArray) and weight.data.dtype == weight.storage(weight.format, weight.shape).dtype
+    return isa.name if isa and served else None
 
 
 def attention_kernel(head_size: int, cache_dtype: DTypeLike) -> str | None:

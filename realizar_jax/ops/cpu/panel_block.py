@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from realizar_jax.ops.cpu.emit import F16, F32, I16, I32, Value
 from realizar_jax.weights.formats import BlockFormat, FloatFormat, Format, Integers
-from realizar_jax.weights.panels import COLUMN_MULTIPLE, PANEL_ROWS, WORD_BYTES
+from realizar_jax.weights.packed import COLUMN_MULTIPLE
+from realizar_jax.weights.panels import PANEL_ROWS, WORD_BYTES
 
 EACH_BYTE = 0x01010101
 

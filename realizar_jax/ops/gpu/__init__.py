@@ -11,10 +11,9 @@ from realizar_jax.ops.gpu import fused
 from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.options import Options
 from realizar_jax.ops.projection import Project, project_unfused
-from realizar_jax.weights.packed import PackedArray, Weight, format_of
+from realizar_jax.weights.packed import Weight, format_of
 
-_MOST_PACKED_TOKENS = 32
-_MOST_DENSE_TOKENS = 32
+_MOST_KERNEL_TOKENS = 32
 
 
 @functools.cache
@@ -46,8 +45,7 @@ def attention_kernel(head_size: int, cache_dtype: DTypeLike) -> str | None:
 
 
 def _on_kernel(weight: Weight, tokens: int, options: Options) -> bool:
-    most = _MOST_PACKED_TOKENS if isinstance(weight, PackedArray) else _MOST_DENSE_TOKENS
-    return 0 < tokens <= most and matmul_kernel(weight, options) == "hopper"
+    return tokens <= _MOST_KERNEL_TOKENS and matmul_kernel(weight, options) == "hopper"
 
 
 def project(call: Project) -> Arrays:
