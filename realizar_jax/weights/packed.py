@@ -77,6 +77,8 @@ def as_float32(weight: Weight) -> jax.Array:
 
 
 def take_rows(weight: Weight, rows: Int32[Array, " count"]) -> jax.Array:
+    # Or XLA may lift a widening of the whole bfloat16 matrix out of a decode loop, and run it at every call.
+    weight, rows = jax.lax.optimization_barrier((weight, rows))
     return weight.take(rows) if isinstance(weight, PackedArray) else weight[rows].astype(jnp.float32)
 
 

@@ -160,3 +160,14 @@ def test_a_cache_wound_back_too_far_is_refused_or_gives_nan(model):
     with pytest.raises(rj.RealizarError, match="position cannot be -4"):
         rj.forward(model, TOKENS, cache)
     assert np.isnan(jax.jit(rj.forward)(model, TOKENS, cache).logits[:, -1]).mean(-1).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("weights", ["BF16", "F16", "Q8_0"])
+def test_a_loop_never_widens_the_whole_embedding(weights):
+    model = rj.random_model("tiny", weights=weights, device="cpu")
+
+    def sum_rows(model, token):
+        return jax.lax.fori_loop(0, 9, lambda i, total: total + rj.blocks.embed(model, token + i).sum(), jnp.float32(0))
+
+    memory = jax.jit(sum_rows).lower(model, TOKENS[:1, :1]).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < model.embedding.nbytes / 4

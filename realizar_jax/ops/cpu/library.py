@@ -91,12 +91,7 @@ def _obstacle() -> str | None:
 @functools.cache
 def _version() -> str:
     sources = sorted(path for folder in ("ops", "ops/cpu", "weights") for path in (_PACKAGE / folder).glob("*.py"))
-    parts = (
-        llvmlite.__version__,
-        llvm.get_process_triple(),
-        xla_abi.installed_header(),
-        repr(sorted((k, v) for k, v in os.environ.items() if k.startswith("T_"))),
-    )
+    parts = (llvmlite.__version__, llvm.get_process_triple(), xla_abi.installed_header())
     return hashlib.sha256(b"".join([*map(Path.read_bytes, sources), *map(str.encode, parts)])).hexdigest()
 
 
@@ -116,8 +111,6 @@ def _compile(generator: Generator, name: str, isa: InstructionSet, parameters: t
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
-    if os.environ.get("DUMP"):
-        Path(os.environ["DUMP"], name + ".s").write_text(f"# {parameters}\n" + machine.emit_assembly(module.clone()))
     return machine.emit_object(module)
 
 

@@ -5,7 +5,6 @@
 once into a buffer that stays in cache.
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -23,8 +22,8 @@ from realizar_jax.weights.panels import PANEL_ROWS
 ROW_BYTES = 4 * PANEL_ROWS
 """One 32-bit value for each of a panel's rows."""
 _MOST_DIRECT_TOKENS = 4
-_STAGE_BYTES = int(os.environ.get("T_STAGE", 64)) << 10
-_PREFETCH_BYTES = int(os.environ.get("T_PF", 2048))
+_STAGE_BYTES = 32 << 10
+_PREFETCH_BYTES = 8 << 10  # The processor's own prefetching reaches only half its bandwidth here.
 _SIGNATURE = [POINTER, I64, POINTER, I64, POINTER]
 
 
@@ -126,8 +125,6 @@ def _records(arithmetic: Arithmetic, records: Value, column: Value, tile: int) -
 
 def _prefetch_group(format: Format, block: Value, offset: int) -> None:
     """One group's share of the bytes that lie some way ahead."""
-    if not _PREFETCH_BYTES:
-        return
     start, stop = (column * format.block_bytes * PANEL_ROWS // format.block for column in (offset, offset + GROUP))
     for line in range(ceil_div(start, CACHE_LINE), ceil_div(stop, CACHE_LINE)):
-        (block + (_PREFETCH_BYTES + line * CACHE_LINE)).prefetch(int(os.environ.get("T_LOC", 3)))
+        (block + (_PREFETCH_BYTES + line * CACHE_LINE)).prefetch()

@@ -22,7 +22,7 @@ from realizar_jax.ops.cpu.isa import InstructionSet
 from realizar_jax.ops.cpu.xla_abi import Handler, Struct, call_api
 
 _BOARDS = 8  # With more callers than this at once, the rest work alone.
-_LINGER_TICKS = int(os.environ.get("T_LINGER", 300_000))  # Of the cycle counter: about 0.1 ms.
+_LINGER_TICKS = 2_000_000  # Of the cycle counter: under a millisecond, which spans the gap between two tokens.
 _SPINS_BEFORE_YIELD = 4096
 # A board's fields. Those that different threads write lie on different cache lines.
 _UNCLAIMED, _COUNT, _TASK, _CLOSURE, _SHARES, _DONE, _TAKEN = 0, 8, 16, 24, 32, CACHE_LINE, 2 * CACHE_LINE

@@ -1,6 +1,5 @@
 """The kernel behind `project`: normalise and round the real tokens, then share out the panels."""
 
-import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,7 +22,7 @@ from realizar_jax.weights.formats import Format
 from realizar_jax.weights.packed import format_of
 from realizar_jax.weights.panels import PANEL_ROWS
 
-_TOKENS_PER_TASK = int(os.environ.get("T_TOK", 264))
+_MOST_TOKENS_PER_TASK = 528
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,10 @@ class _Variant:
     epsilon: float | None
     gated: bool
     has_residual: bool
+
+    @property
+    def tokens_per_task(self) -> int:
+        return _MOST_TOKENS_PER_TASK // self.tile * self.tile
 
     def sources(self, result: int) -> range:
         """The matrices that make a result."""
@@ -107,7 +110,7 @@ def write_project(module: ir.Module, name: str, isa: InstructionSet, pool: str, 
     buffers = _Buffers(x.data, norm, panels, biases, residual, results, widths, x.size(2), order, count.value, records)
     with parallel(code, pool, ceil_div(count.value, tile), buffers) as (index, inside):
         _write_records(inside, variant, arithmetic, index)
-    tasks = ceil_div(count.value, _TOKENS_PER_TASK) * sum(ceil_div(width, PANEL_ROWS) for width in widths)
+    tasks = ceil_div(count.value, variant.tokens_per_task) * sum(ceil_div(width, PANEL_ROWS) for width in widths)
     with parallel(code, pool, tasks, buffers) as (index, inside):
         _multiply_panel(inside, variant, arithmetic, index)
     code.succeed()
@@ -140,10 +143,10 @@ def _multiply_panel(buffers: _Buffers, variant: _Variant, arithmetic: Arithmetic
     """Tasks go through the panels of every result for one run of tokens, and then for the next."""
     code, columns = task.code, buffers.columns
     counts = [ceil_div(width, PANEL_ROWS) for width in buffers.widths]
-    first, panel = task // sum(counts) * _TOKENS_PER_TASK, task % sum(counts)
-    tokens = (buffers.real_count - first).minimum(_TOKENS_PER_TASK)
+    first, panel = task // sum(counts) * variant.tokens_per_task, task % sum(counts)
+    tokens = (buffers.real_count - first).minimum(variant.tokens_per_task)
     records = buffers.records + first * (columns // GROUP) * arithmetic.record_bytes
-    totals = [code.stack(_TOKENS_PER_TASK * ROW_BYTES) for _ in variant.sources(0)]
+    totals = [code.stack(variant.tokens_per_task * ROW_BYTES) for _ in variant.sources(0)]
     for result, count in enumerate(counts):
         with code.when((panel >= 0) & (panel < count)):
             for source, total in zip(variant.sources(result), totals, strict=True):

@@ -23,7 +23,7 @@ def assert_agrees(call, tolerance=ROUNDING):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("shape", [(1, 1), (2, 1), (3, 131)])
+@pytest.mark.parametrize("shape", [(1, 1), (2, 1), (3, 241)])
 def test_each_type_agrees_with_the_reference(each_isa, name, shape):
     assert_agrees(projection([name], [71], 9 * 256, shape))
 
