@@ -223,6 +223,12 @@ class Code:
             target = callee.pointing_to(signature)
         return Value(self, self.builder.call(target, [argument.raw for argument in arguments]))
 
+    def pin(self, value: Value) -> Value:
+        """The same value, computed by this point. No load moves across it. It costs no instruction."""
+        return Value(
+            self, self.builder.asm(ir.FunctionType(value.type, [value.type]), "", "=v,0,~{memory}", [value.raw], True)
+        )
+
     def finish(self, result: Value | None = None) -> None:
         """Return from the function."""
         if result is None:

@@ -5,6 +5,7 @@
 once into a buffer that stays in cache.
 """
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,7 +22,7 @@ from realizar_jax.weights.panels import PANEL_ROWS
 
 ROW_BYTES = 4 * PANEL_ROWS
 """One 32-bit value for each of a panel's rows."""
-_MOST_DIRECT_TOKENS = 4
+_MOST_DIRECT_TOKENS = 6
 _STAGE_BYTES = 32 << 10
 _PREFETCH_BYTES = 8 << 10  # The processor's own prefetching reaches only half its bandwidth here.
 _SIGNATURE = [POINTER, I64, POINTER, I64, POINTER]
@@ -56,6 +57,9 @@ def write_direct_multiply(
             _prefetch_group(format, address, offset)
             fetch = _unpacker(arithmetic, blocks, offset)
             arithmetic.accumulate(format, totals, fetch, _records(arithmetic, records, start + offset, tile))
+            # Left free, LLVM interleaves a block's groups and runs out of registers.
+            for total in itertools.chain(*totals):
+                total.value = code.pin(total.value)
     code.finish()
 
 
