@@ -13,7 +13,7 @@ run: .venv/has-runtime
 	$(BIN)/realizar-jax run -- "$$RUN_MODEL" "$$RUN_PROMPT"
 
 test: .venv/has-test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 test-llamacpp: .venv/has-test .venv/has-peers
 	$(BIN)/python -m pytest -m llamacpp $(ARGS)

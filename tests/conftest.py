@@ -22,6 +22,6 @@ def shared_data():
 @pytest.fixture(scope="session")
 def smollm2():
     """The folder of HuggingFaceTB/SmolLM2-135M-Instruct, fetched once."""
-    from huggingface_hub import snapshot_download
+    from benchmarks.model_files import smollm2_folder
 
-    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"]))
+    return smollm2_folder()

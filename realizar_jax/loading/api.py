@@ -18,19 +18,10 @@ from realizar_jax.model.model import Model
 from realizar_jax.ops.options import Kernels, Options, Precision
 from realizar_jax.placement.devices import resolve_device
 from realizar_jax.placement.upload import Uploader
-from realizar_jax.text.from_folder import tokenizer_from_folder
+from realizar_jax.text.from_folder import TOKENIZER_FILES, tokenizer_from_folder
 from realizar_jax.text.from_gguf import tokenizer_from_gguf
 from realizar_jax.text.tokenizer import Tokenizer
 from realizar_jax.weights.formats import FORMATS
-
-_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "additional_chat_templates/tool_use.jinja",
-    "config.json",
-)
 
 
 @dataclass(frozen=True)
@@ -85,7 +76,7 @@ def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
         return tokenizer_from_gguf(read_gguf(found.fetch(part_names(found.gguf)) / found.gguf).metadata)
     if "tokenizer.json" not in found.names:
         raise FileError(f"{found.label} has no tokenizer.json")
-    return tokenizer_from_folder(found.fetch_present(_TOKENIZER_FILES))
+    return tokenizer_from_folder(found.fetch_present(TOKENIZER_FILES))
 
 
 def describe(source: str | os.PathLike[str]) -> Description:

@@ -5,6 +5,7 @@ from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
 from realizar_jax.errors import InputError
@@ -60,7 +61,8 @@ class Attend:
         )
 
     def exact(self) -> Self:
-        keys, values = self.keys.astype(jnp.float32), self.values.astype(jnp.float32)
+        # A NaN past the last token is masked in the scores, but would still reach their derivative.
+        keys, values = jnp.nan_to_num(self.keys.astype(jnp.float32)), self.values.astype(jnp.float32)
         return replace(self, keys=keys, values=values, options=EXACT_REFERENCE)
 
 
@@ -71,7 +73,7 @@ def rope(x: Float32[Array, "batch tokens heads size"], cos: jax.Array, sin: jax.
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
 
-def rotate_and_store(call: Attend) -> Arrays:
+def _rotate_and_store(call: Attend) -> Arrays:
     """The rotated queries, and the cache with the new tokens in it."""
     q = call.q if call.q_norm is None else rms_norm(call.q, call.q_norm, call.epsilon)
     k = call.k if call.k_norm is None else rms_norm(call.k, call.k_norm, call.epsilon)
@@ -83,21 +85,26 @@ def rotate_and_store(call: Attend) -> Arrays:
     return rope(q, call.cos, call.sin), store(call.keys, rope(k, call.cos, call.sin)), store(call.values, call.v)
 
 
-def attend_unfused(call: Attend) -> Arrays:
-    """The definition."""
-    q, keys, values = rotate_and_store(call)
+def attend_unfused(call: Attend, products: DTypeLike = jnp.float32) -> Arrays:
+    """The definition. A back end with tensor cores passes a narrower type for the operands of both products."""
+    q, keys, values = _rotate_and_store(call)
     batch, tokens, heads, size = q.shape
     _, kv_heads, length, _ = keys.shape
     slots = jnp.where(call.slots < length, call.slots, -1)
     visible = jnp.arange(length) <= slots[..., None]
     # What lies past the last token may be anything, and zero times NaN would spread it.
-    filled = visible.any(1)[:, None, :, None]
-    filled_keys, filled_values = (jnp.where(filled, x, 0).astype(jnp.float32) for x in (keys, values))
+    filled_values = jnp.where(visible.any(1)[:, None, :, None], values, 0)
 
-    grouped = q.reshape(batch, tokens, kv_heads, heads // kv_heads, size) * size**-0.5
-    scores = jnp.einsum("bthgd,bhsd->bhgts", grouped, filled_keys, precision="highest")
+    def product(pattern: str, *operands: jax.Array) -> jax.Array:
+        precision = "highest" if products == jnp.float32 else None
+        narrowed = (operand.astype(products) for operand in operands)
+        return jnp.einsum(pattern, *narrowed, precision=precision, preferred_element_type=jnp.float32)
+
+    scores = product(
+        "bthgd,bhsd->bhgts", q.reshape(batch, tokens, kv_heads, heads // kv_heads, size) * size**-0.5, keys
+    )
     weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, jnp.finfo(jnp.float32).min))
-    mixed = jnp.einsum("bhgts,bhsd->bthgd", weights, filled_values, precision="highest").reshape(q.shape)
+    mixed = product("bhgts,bhsd->bthgd", weights, filled_values).reshape(q.shape)
     return jnp.where(slots[..., None, None] >= 0, mixed, 0), keys, values
 
 

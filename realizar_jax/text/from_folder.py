@@ -10,6 +10,15 @@ from realizar_jax.formats.json_file import read_json
 from realizar_jax.text.decoding import SPACE_MARK, sentencepiece_decoder
 from realizar_jax.text.tokenizer import Tokenizer
 
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    "config.json",
+)
+"""All that `tokenizer_from_folder` may read."""
 _SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -37,7 +46,9 @@ def _read_backend(path: Path) -> tokenizers.Tokenizer:
     source = _read_text(path)
     try:
         return tokenizers.Tokenizer.from_str(source)
-    except Exception as error:  # `tokenizers` raises nothing narrower.
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # `tokenizers` raises a bare Exception, or panics, which is not even that.
         raise FileError(f"{path} is not a tokenizer: {str(error)!r}") from error
 
 

@@ -95,3 +95,10 @@ def test_a_missing_or_damaged_file_is_named(save_llama_style, name, content):
         (folder / name).write_bytes(content)
     with pytest.raises(FileError, match=name):
         tokenizer_from_folder(folder)
+
+
+def test_a_merge_that_makes_tokenizers_panic_is_a_file_error(tmp_path):
+    model = {"type": "BPE", "vocab": {"aaaa": 0, "bbbb": 1}, "merges": ["aaaa bbbb"]}
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"model": model}))
+    with pytest.raises(FileError, match="is not a tokenizer"):
+        tokenizer_from_folder(tmp_path)

@@ -69,4 +69,5 @@ def attend(call: Attend) -> Arrays:
         from realizar_jax.ops.gpu.hopper import attention
 
         return attention.attend(call)
-    return fused.attend(call) if kernel and call.options.precision == "fast" else attend_unfused(call)
+    # Products in float16, like the cache, never widen it.
+    return attend_unfused(call, jnp.float16 if kernel and call.options.precision == "fast" else jnp.float32)

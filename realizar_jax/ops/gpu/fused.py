@@ -1,10 +1,8 @@
-"""Both operations in `jax.numpy`, written so that XLA makes good GPU code of them. They run on any device."""
+"""The matrix product in `jax.numpy`, written so that XLA makes good GPU code of it. It runs on any device."""
 
 import jax
 import jax.numpy as jnp
 
-from realizar_jax.ops.attention import Attend, rotate_and_store
-from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.options import Options
 from realizar_jax.weights.packed import PackedArray, Weight, as_float32, format_of
 from realizar_jax.weights.planes import PlaneArray, deal_columns
@@ -34,21 +32,3 @@ def matmul(x: jax.Array, weight: Weight, options: Options) -> jax.Array:
             tokens.astype(jnp.bfloat16), matrix.astype(jnp.bfloat16).T, preferred_element_type=jnp.float32
         )
     return products.reshape(*x.shape[:-1], -1)
-
-
-def attend(call: Attend) -> Arrays:
-    """Both products are made in float16, like the cache, which is therefore never widened."""
-    q, keys, values = rotate_and_store(call)
-    batch, tokens, heads, size = q.shape
-    _, kv_heads, length, _ = keys.shape
-    slots = jnp.where(call.slots < length, call.slots, -1)
-    visible = jnp.arange(length) <= slots[..., None]
-    # What lies past the last token may be anything, and zero times NaN would spread it.
-    filled_values = jnp.where(visible.any(1)[:, None, :, None], values, 0)
-    grouped = (q.reshape(batch, tokens, kv_heads, heads // kv_heads, size) * size**-0.5).astype(keys.dtype)
-    scores = jnp.einsum("bthgd,bhsd->bhgts", grouped, keys, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, jnp.finfo(jnp.float32).min))
-    mixed = jnp.einsum(
-        "bhgts,bhsd->bthgd", weights.astype(keys.dtype), filled_values, preferred_element_type=jnp.float32
-    )
-    return jnp.where(slots[..., None, None] >= 0, mixed.reshape(q.shape), 0), keys, values
