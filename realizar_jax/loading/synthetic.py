@@ -7,21 +7,20 @@ import jax
 import numpy as np
 
 from realizar_jax.errors import InputError
-from realizar_jax.model.config import Config
+from realizar_jax.model.config import SIZE_FIELDS, Config
 from realizar_jax.model.model import Model
 from realizar_jax.ops.options import Kernels, Options, Precision
 from realizar_jax.placement.devices import resolve_device
 from realizar_jax.placement.upload import Uploader
 from realizar_jax.weights.formats import FORMATS, BlockFormat, Format
 
-_SIZES = ("vocab_size", "width", "layers", "heads", "kv_heads", "head_size", "ffn_width", "context_length")
 _llama = functools.partial(Config, family="llama", norm_epsilon=1e-5)
 _qwen2 = functools.partial(Config, family="qwen2", norm_epsilon=1e-6, rope_base=1e6, qkv_bias=True)
 _qwen3 = functools.partial(Config, family="qwen3", norm_epsilon=1e-6, rope_base=1e6, qk_norm=True)
 
 
 def _sized(*sizes: int) -> dict:
-    return dict(zip(_SIZES, sizes, strict=True))
+    return dict(zip(SIZE_FIELDS, sizes, strict=True))
 
 
 PRESETS: dict[str, Config] = {

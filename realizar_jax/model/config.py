@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from realizar_jax.errors import InputError
 
-_SIZES = ("vocab_size", "width", "layers", "heads", "kv_heads", "head_size", "ffn_width", "context_length")
+SIZE_FIELDS = ("vocab_size", "width", "layers", "heads", "kv_heads", "head_size", "ffn_width", "context_length")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,7 @@ class Config:
     eos_tokens: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        for name in _SIZES:
+        for name in SIZE_FIELDS:
             size = getattr(self, name)
             if type(size) is not int or size < 1:
                 raise InputError(f"{name} must be a positive integer, not {size!r}")

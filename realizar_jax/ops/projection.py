@@ -14,6 +14,8 @@ from realizar_jax.ops.operation import Arrays, Operation, conform
 from realizar_jax.ops.options import ACTIVATION_GROUP, EXACT_REFERENCE, Options, Rounding
 from realizar_jax.weights.packed import PackedArray, Weight, as_float32, format_of, static
 
+Matmul = Callable[[jax.Array, Weight, Options], jax.Array]
+
 SMALLEST_GROUP_MAXIMUM = 1e-30
 """Keeps the inverse scale of a group of zeros finite."""
 
@@ -81,8 +83,10 @@ def matmul(x: jax.Array, weight: Weight, options: Options) -> jax.Array:
     return jnp.einsum("...i,oi->...o", x, as_float32(weight), precision="highest")
 
 
-def finish(call: Project, products: list[jax.Array]) -> Arrays:
-    """Everything that follows the matrix products."""
+def project_unfused(call: Project, matmul: Matmul = matmul) -> Arrays:
+    """The definition. A back end that has only a matrix product passes its own."""
+    x = call.x if call.norm is None else rms_norm(call.x, call.norm, call.epsilon)
+    products = [matmul(x, weight, call.options) for weight in call.weights]
     results = [y if bias is None else y + bias for y, bias in zip(products, call.biases, strict=True)]
     if call.gated:
         gate, up = results
@@ -93,10 +97,17 @@ def finish(call: Project, products: list[jax.Array]) -> Arrays:
     return tuple(jnp.where(call.real[..., None], y, 0) for y in results)
 
 
-def project_unfused(call: Project, matmul: Callable[[jax.Array, Weight, Options], jax.Array] = matmul) -> Arrays:
-    """The definition. A back end that has only a matrix product passes its own."""
-    x = call.x if call.norm is None else rms_norm(call.x, call.norm, call.epsilon)
-    return finish(call, [matmul(x, weight, call.options) for weight in call.weights])
+def project_apart(
+    call: Project, kernel: Callable[[Project], Arrays], serves: Callable[[Weight], bool], otherwise: Matmul = matmul
+) -> Arrays:
+    """For weights that cannot share one call of a kernel: each that it serves still gets a call of its own."""
+
+    def one_product(x: jax.Array, weight: Weight, options: Options) -> jax.Array:
+        if not serves(weight):
+            return otherwise(x, weight, options)
+        return kernel(Project(x=x, weights=(weight,), biases=(None,), real=call.real, options=options))[0]
+
+    return project_unfused(call, one_product)
 
 
 project = Operation[Project]("project", project_unfused)

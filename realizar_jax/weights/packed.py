@@ -13,6 +13,7 @@ from realizar_jax.errors import InputError
 from realizar_jax.weights.formats import FORMATS, FloatFormat, Format
 
 COLUMN_MULTIPLE = 32
+PACKING_BYTES = 1 << 19  # Packing a little at a time keeps the temporaries in cache.
 
 
 def static(**kwargs: Any) -> Any:

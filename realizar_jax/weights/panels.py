@@ -16,12 +16,11 @@ import numpy as np
 from jaxtyping import Array, Float32, Int32
 
 from realizar_jax.weights.formats import HALF_FIELDS, BlockFormat, FloatFormat, Format
-from realizar_jax.weights.packed import PackedArray
+from realizar_jax.weights.packed import PACKING_BYTES, PackedArray
 from realizar_jax.weights.unpack import split_fields, unpack_blocks
 
 PANEL_ROWS = 32
 WORD_BYTES = 4
-_PACKING_BYTES = 1 << 19  # Packing a little at a time keeps the temporaries in cache.
 
 
 @jax.tree_util.register_dataclass
@@ -73,7 +72,7 @@ def pack_panels(
     rows = raw.reshape(shape[0], -1)
     panel_bytes = PANEL_ROWS * rows.shape[1]
     panels = allocate_zeros(-(-shape[0] // PANEL_ROWS) * panel_bytes).reshape(-1, panel_bytes)
-    step = max(1, _PACKING_BYTES // panel_bytes)
+    step = max(1, PACKING_BYTES // panel_bytes)
     for first in range(0, len(panels), step):
         source = rows[first * PANEL_ROWS : (first + step) * PANEL_ROWS]
         if spare := -len(source) % PANEL_ROWS:

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float32, Int32, UInt32
 
 from realizar_jax.weights.formats import BlockFormat, Format, Plane
-from realizar_jax.weights.packed import PackedArray
+from realizar_jax.weights.packed import PACKING_BYTES, PackedArray
 from realizar_jax.weights.unpack import unpack_half, unpack_integers
 
 CHUNK = 256
@@ -25,7 +25,6 @@ STEP = 16
 """The columns of one round of the deal."""
 LOAD_BYTES = 16
 _SECTOR_BYTES = 32
-_PACKING_BYTES = 1 << 19  # Packing a little at a time keeps the temporaries in cache.
 
 
 @dataclass(frozen=True)
@@ -144,7 +143,7 @@ def pack_planes(format: BlockFormat, shape: tuple[int, int], raw: np.ndarray) ->
     blocks_in_row = chunks * CHUNK // format.block
     data = np.zeros(PlaneArray.storage(format, shape).shape, np.uint32).view(np.uint8)
     source = raw.reshape(shape[0], -1, format.block_bytes)
-    step = max(1, _PACKING_BYTES // data.shape[1])
+    step = max(1, PACKING_BYTES // data.shape[1])
     for first in range(0, shape[0], step):
         blocks = format.from_file(source[first : first + step])
         if spare := blocks_in_row - blocks.shape[1]:

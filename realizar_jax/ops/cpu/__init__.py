@@ -1,6 +1,5 @@
 """CPU kernels, generated from Python through LLVM and called inside jit."""
 
-import jax
 from jax.typing import DTypeLike
 
 from realizar_jax.ops.attention import Attend, attend_unfused
@@ -9,7 +8,7 @@ from realizar_jax.ops.cpu.library import instruction_set
 from realizar_jax.ops.cpu.projection import project_panels
 from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.options import Options
-from realizar_jax.ops.projection import Project, matmul, project_unfused
+from realizar_jax.ops.projection import Project, project_apart
 from realizar_jax.weights.packed import Weight, format_of
 from realizar_jax.weights.panels import PanelArray
 
@@ -26,18 +25,14 @@ def attention_kernel(head_size: int, cache_dtype: DTypeLike) -> str | None:
 
 
 def project(call: Project) -> Arrays:
+    def serves(weight: Weight) -> bool:
+        return matmul_kernel(weight, call.options) is not None
+
     isa = instruction_set()
-    served = [matmul_kernel(weight, call.options) is not None for weight in call.weights]
     roundings = {call.options.rounding(format_of(weight)) for weight in call.weights}
-    if isa and all(served) and len(roundings) == 1:
+    if isa and all(map(serves, call.weights)) and len(roundings) == 1:
         return project_panels(call, isa, roundings.pop())
-
-    def one_product(x: jax.Array, weight: Weight, options: Options) -> jax.Array:
-        if matmul_kernel(weight, options) is None:
-            return matmul(x, weight, options)
-        return project(Project(x=x, weights=(weight,), biases=(None,), real=call.real, options=options))[0]
-
-    return project_unfused(call, one_product)
+    return project_apart(call, project, serves)
 
 
 def attend(call: Attend) -> Arrays:

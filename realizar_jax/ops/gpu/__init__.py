@@ -10,7 +10,7 @@ from realizar_jax.ops.attention import Attend, attend_unfused
 from realizar_jax.ops.gpu import fused
 from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.options import Options
-from realizar_jax.ops.projection import Project, project_unfused
+from realizar_jax.ops.projection import Project, project_apart
 from realizar_jax.weights.packed import Weight, format_of
 
 _MOST_KERNEL_TOKENS = 32
@@ -44,23 +44,16 @@ def attention_kernel(head_size: int, cache_dtype: DTypeLike) -> str | None:
     return "xla"
 
 
-def _on_kernel(weight: Weight, tokens: int, options: Options) -> bool:
-    return tokens <= _MOST_KERNEL_TOKENS and matmul_kernel(weight, options) == "hopper"
-
-
 def project(call: Project) -> Arrays:
+    def serves(weight: Weight) -> bool:
+        return call.real.size <= _MOST_KERNEL_TOKENS and matmul_kernel(weight, call.options) == "hopper"
+
     mixed_gate = call.gated and len(set(map(format_of, call.weights))) > 1
-    if all(_on_kernel(weight, call.real.size, call.options) for weight in call.weights) and not mixed_gate:
+    if all(map(serves, call.weights)) and not mixed_gate:
         from realizar_jax.ops.gpu.hopper import projection
 
         return projection.project(call)
-
-    def matmul(x: jax.Array, weight: Weight, options: Options) -> jax.Array:
-        if _on_kernel(weight, call.real.size, options):
-            return project(Project(x=x, weights=(weight,), biases=(None,), real=call.real, options=options))[0]
-        return fused.matmul(x, weight, options)
-
-    return project_unfused(call, matmul)
+    return project_apart(call, project, serves, fused.matmul)
 
 
 def attend(call: Attend) -> Arrays:
