@@ -14,10 +14,10 @@ import numpy as np
 
 import realizar_jax as rj
 from benchmarks.gpu_check.sizes import Sizes
-from realizar_jax.loading.synthetic import random_matrix
 from realizar_jax.ops import Options, Project, project
 from realizar_jax.placement.upload import Uploader
 from realizar_jax.weights.formats import FORMATS
+from realizar_jax.weights.random import random_matrix
 
 _QUEUED = 20  # Calls in each timed run, so that the wait for the last is a small part of it.
 

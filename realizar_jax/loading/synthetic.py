@@ -12,7 +12,8 @@ from realizar_jax.model.model import Model
 from realizar_jax.ops.options import Kernels, Options, Precision
 from realizar_jax.placement.devices import resolve_device
 from realizar_jax.placement.upload import Uploader
-from realizar_jax.weights.formats import FORMATS, BlockFormat, Format
+from realizar_jax.weights.formats import FORMATS, Format
+from realizar_jax.weights.random import random_matrix
 
 _llama = functools.partial(Config, family="llama", norm_epsilon=1e-5)
 _qwen2 = functools.partial(Config, family="qwen2", norm_epsilon=1e-6, rope_base=1e6, qkv_bias=True)
@@ -67,28 +68,6 @@ def random_tensors(
         else:
             format = _format(config, weights.upper(), name, columns=shape[1])
             yield name, (format.name, shape, random_matrix(format, shape, rng))
-
-
-def random_matrix(format: Format, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
-    """File bytes `[rows, row_bytes]` whose weights roughly keep the size of what they multiply."""
-    rows, columns = shape
-    spread = columns**-0.5
-    if not isinstance(format, BlockFormat):
-        uniform = _random_bytes(2 * rows * columns, rng).view(np.int16).reshape(shape)
-        return (uniform * np.float32(spread * 12**0.5 / 2**16)).astype(format.dtype).view(np.uint8)
-    count = rows * columns // format.block
-    blocks = _random_bytes(count * format.block_bytes, rng).reshape(count, format.block_bytes)
-    levels = 2**format.codes.bits
-    typical_scale = 2**format.factors.bits / 2 if format.factors else 1
-    d = rng.uniform(-6, 6, (count, 1)) * spread / (levels * typical_scale)
-    blocks[:, format.spans["d"]] = d.astype(np.float16).view(np.uint8)
-    if format.has_minimum:
-        blocks[:, format.spans["dmin"]] = (d * (levels - 1) / 2).astype(np.float16).view(np.uint8)
-    return blocks.reshape(rows, -1)
-
-
-def _random_bytes(count: int, rng: np.random.Generator) -> np.ndarray:
-    return rng.bit_generator.random_raw(-(-count // 8)).view(np.uint8)[:count]
 
 
 def _format(config: Config, recipe: str, name: str, columns: int) -> Format:

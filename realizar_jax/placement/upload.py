@@ -23,23 +23,23 @@ class Uploader:
         self._slab = np.empty(0, np.uint8)
 
     def put(self, type_name: str, shape: tuple[int, ...], raw: np.ndarray) -> Weight:
-        """Vectors become float32 and matrices keep their type. `raw` is copied."""
+        """Vectors become float32 and matrices, also stacked ones, keep their type. `raw` is copied."""
         format = FORMATS[type_name]
         if len(shape) == 1 and isinstance(format, BlockFormat):
             return as_float32(self.put(type_name, (1, *shape), raw))[0]
         on_cpu = self._device.platform == "cpu"
         if isinstance(format, BlockFormat) and not on_cpu:
-            return self._planes(format, (shape[0], shape[1]), raw)
-        if isinstance(format, BlockFormat) or (len(shape) == 2 and shape[1] % COLUMN_MULTIPLE == 0 and on_cpu):
-            return self._panels(format, (shape[0], shape[1]), raw)
+            return self._planes(format, shape, raw)
+        if isinstance(format, BlockFormat) or (len(shape) > 1 and shape[-1] % COLUMN_MULTIPLE == 0 and on_cpu):
+            return self._panels(format, shape, raw)
         values = raw.reshape(-1).view(format.dtype).reshape(shape)
         return jax.device_put(values.astype(np.float32 if len(shape) == 1 else format.dtype), self._device)
 
-    def _panels(self, format: Format, shape: tuple[int, int], raw: np.ndarray) -> PanelArray:
+    def _panels(self, format: Format, shape: tuple[int, ...], raw: np.ndarray) -> PanelArray:
         panels = pack_panels(format, shape, raw, self._allocate_zeros)
         return PanelArray(jax.device_put(panels, self._device, may_alias=True), format.name, shape)
 
-    def _planes(self, format: BlockFormat, shape: tuple[int, int], raw: np.ndarray) -> PlaneArray:
+    def _planes(self, format: BlockFormat, shape: tuple[int, ...], raw: np.ndarray) -> PlaneArray:
         return PlaneArray(jax.device_put(pack_planes(format, shape, raw), self._device), format.name, shape)
 
     def _allocate_zeros(self, size: int) -> np.ndarray:

@@ -76,6 +76,11 @@ class BlockFormat:
     def has_minimum(self) -> bool:
         return "dmin" in self.spans
 
+    @property
+    def minimum_sign(self) -> int:
+        """With no factors, `dmin` is added."""
+        return 1 if self.factors else -1
+
     def from_file(self, blocks: np.ndarray) -> np.ndarray:
         """A file's blocks `[..., block_bytes]`, with every integer in the planes that this format names."""
         return self._shuffled(blocks, to_file=False)
@@ -136,6 +141,15 @@ def _swap_bits(words: np.ndarray, swaps: tuple[tuple[int, int], ...]) -> np.ndar
     return words
 
 
+def _fifth_bits(start: int) -> Shuffle:
+    return Shuffle(
+        start,
+        start + 4,
+        lambda words: _swap_bits(words, _FIFTH_BIT_SWAPS),
+        lambda words: _swap_bits(words, _FIFTH_BIT_SWAPS[::-1]),
+    )
+
+
 _FORMATS: tuple[Format, ...] = (
     FloatFormat("F32", np.dtype(np.float32)),
     FloatFormat("F16", np.dtype(np.float16)),
@@ -147,12 +161,15 @@ _FORMATS: tuple[Format, ...] = (
         (("d", 2), ("high", 4), ("low", 16)),
         Integers((Plane("low", 4, 16), Plane("high", 1, 4))),
         zero=16,
-        shuffle=Shuffle(
-            2,
-            6,
-            lambda words: _swap_bits(words, _FIFTH_BIT_SWAPS),
-            lambda words: _swap_bits(words, _FIFTH_BIT_SWAPS[::-1]),
-        ),
+        shuffle=_fifth_bits(2),
+    ),
+    BlockFormat("Q4_1", 32, (("d", 2), ("dmin", 2), ("low", 16)), Integers((Plane("low", 4, 16),))),
+    BlockFormat(
+        "Q5_1",
+        32,
+        (("d", 2), ("dmin", 2), ("high", 4), ("low", 16)),
+        Integers((Plane("low", 4, 16), Plane("high", 1, 4))),
+        shuffle=_fifth_bits(4),
     ),
     BlockFormat("Q8_0", 32, (("d", 2), ("low", 32)), Integers((Plane("low", 8, 32),), signed=True)),
     BlockFormat(
@@ -160,6 +177,14 @@ _FORMATS: tuple[Format, ...] = (
         256,
         (("d", 2), ("dmin", 2), ("factors_low", 8), ("factors_high", 4), ("low", 128)),
         Integers((Plane("low", 4, 32),)),
+        factors=Integers((Plane("factors_low", 4, 4), Plane("factors_high", 2, 4))),
+        shuffle=Shuffle(4, 16, _k_factors_to_planes, _k_factors_to_file),
+    ),
+    BlockFormat(
+        "Q5_K",
+        256,
+        (("d", 2), ("dmin", 2), ("factors_low", 8), ("factors_high", 4), ("high", 32), ("low", 128)),
+        Integers((Plane("low", 4, 32), Plane("high", 1, 32))),
         factors=Integers((Plane("factors_low", 4, 4), Plane("factors_high", 2, 4))),
         shuffle=Shuffle(4, 16, _k_factors_to_planes, _k_factors_to_file),
     ),

@@ -1,5 +1,6 @@
 """A matrix that stays in its file's type, and what any weight can do whether packed or not."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -21,18 +22,29 @@ def static(**kwargs: Any) -> Any:
     return field(metadata={"static": True}, **kwargs)
 
 
+def count_rows(shape: tuple[int, ...]) -> int:
+    return math.prod(shape[:-1])
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class PackedArray(ABC):
-    """A matrix `[outputs, inputs]`. Each subclass is one layout of the same bits, made for one kind of device."""
+    """A matrix `[outputs, inputs]`, or a stack `[experts, outputs, inputs]` held as one matrix of all their rows.
+
+    Each subclass is one layout of the same bits, made for one kind of device.
+    """
 
     layout: ClassVar[str]
     data: Any
     type: str = static()
-    shape: tuple[int, int] = static()
+    shape: tuple[int, ...] = static()
 
     @property
     def format(self) -> Format:
         return FORMATS[self.type]
+
+    @property
+    def rows(self) -> int:
+        return count_rows(self.shape)
 
     @property
     def nbytes(self) -> int:
@@ -40,28 +52,28 @@ class PackedArray(ABC):
 
     @classmethod
     @abstractmethod
-    def storage(cls, format: Format, shape: tuple[int, int]) -> jax.ShapeDtypeStruct:
+    def storage(cls, format: Format, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
         """What `data` is for such a matrix."""
 
     def check(self) -> None:
         """Kernels trust `data` to match `shape`. Only floats may have been cast, and no kernel takes those."""
         expected = self.storage(self.format, self.shape)
-        if self.shape[1] % max(self.format.block, COLUMN_MULTIPLE) or self.data.shape != expected.shape:
+        if self.shape[-1] % max(self.format.block, COLUMN_MULTIPLE) or self.data.shape != expected.shape:
             raise InputError(f"{self} cannot be held in data of shape {self.data.shape}")
         if self.data.dtype != expected.dtype and not isinstance(self.format, FloatFormat):
             raise InputError(f"{self} is quantised, and its data cannot be cast to {self.data.dtype}")
 
     @abstractmethod
-    def dequantize(self) -> Float32[Array, "outputs inputs"]:
+    def dequantize(self) -> Float32[Array, "*stack outputs inputs"]:
         """The whole matrix."""
 
     @abstractmethod
     def take(self, rows: Int32[Array, " count"]) -> Float32[Array, "count inputs"]:
-        """Some rows, without unpacking the others. The indices must be in range."""
+        """Some rows, counted through the whole stack, without unpacking the others. The indices must be in range."""
 
     @abstractmethod
     def file_bytes(self) -> np.ndarray:
-        """The bytes that a GGUF file holds for this matrix, as `uint8[outputs, row_bytes]`."""
+        """The bytes that a GGUF file holds for this matrix, as `uint8[rows, row_bytes]`."""
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(jax.jit(type(self).dequantize)(self), dtype, copy=copy)

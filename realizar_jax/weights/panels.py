@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Array, Float32, Int32
 
 from realizar_jax.weights.formats import HALF_FIELDS, BlockFormat, FloatFormat, Format
-from realizar_jax.weights.packed import PACKING_BYTES, PackedArray
+from realizar_jax.weights.packed import PACKING_BYTES, PackedArray, count_rows
 from realizar_jax.weights.unpack import split_fields, unpack_blocks
 
 PANEL_ROWS = 32
@@ -31,15 +31,15 @@ class PanelArray(PackedArray):
     layout = "panels"
 
     @classmethod
-    def storage(cls, format: Format, shape: tuple[int, int]) -> jax.ShapeDtypeStruct:
-        panels, columns = -(-shape[0] // PANEL_ROWS), shape[1]
+    def storage(cls, format: Format, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+        panels, columns = -(-count_rows(shape) // PANEL_ROWS), shape[-1]
         if isinstance(format, FloatFormat):
             per_word = WORD_BYTES // format.block_bytes
             return jax.ShapeDtypeStruct((panels, columns // per_word, PANEL_ROWS, per_word), format.dtype)
         return jax.ShapeDtypeStruct((panels, columns // format.block, PANEL_ROWS * format.block_bytes), np.uint8)
 
-    def dequantize(self) -> Float32[Array, "outputs inputs"]:
-        return self._values(self._rows(jnp))
+    def dequantize(self) -> Float32[Array, "*stack outputs inputs"]:
+        return self._values(self._rows(jnp)).reshape(self.shape)
 
     def take(self, rows: Int32[Array, " count"]) -> Float32[Array, "count inputs"]:
         panels, lanes = jnp.divmod(rows, PANEL_ROWS)
@@ -52,26 +52,26 @@ class PanelArray(PackedArray):
         rows = self._rows(np)
         if isinstance(self.format, BlockFormat):
             rows = self.format.to_file(rows)
-        return np.ascontiguousarray(rows).reshape(self.shape[0], -1).view(np.uint8)
+        return np.ascontiguousarray(rows).reshape(self.rows, -1).view(np.uint8)
 
     def _rows(self, xp: Any) -> Any:
         data = xp.asarray(self.data)
         rows = data.swapaxes(1, 2) if isinstance(self.format, FloatFormat) else _deinterleave(self.format, data, xp)
-        return rows.reshape(-1, *rows.shape[2:])[: self.shape[0]]
+        return rows.reshape(-1, *rows.shape[2:])[: self.rows]
 
     def _values(self, rows: jax.Array) -> jax.Array:
         if isinstance(self.format, BlockFormat):
             rows = unpack_blocks(self.format, split_fields(self.format, rows))
-        return rows.reshape(len(rows), self.shape[1]).astype(jnp.float32)
+        return rows.reshape(len(rows), self.shape[-1]).astype(jnp.float32)
 
 
 def pack_panels(
-    format: Format, shape: tuple[int, int], raw: np.ndarray, allocate_zeros: Callable[[int], np.ndarray]
+    format: Format, shape: tuple[int, ...], raw: np.ndarray, allocate_zeros: Callable[[int], np.ndarray]
 ) -> np.ndarray:
     """A matrix's file bytes as the `data` of a `PanelArray`. Rows of zeros fill up the last panel."""
-    rows = raw.reshape(shape[0], -1)
+    rows = raw.reshape(count_rows(shape), -1)
     panel_bytes = PANEL_ROWS * rows.shape[1]
-    panels = allocate_zeros(-(-shape[0] // PANEL_ROWS) * panel_bytes).reshape(-1, panel_bytes)
+    panels = allocate_zeros(-(-count_rows(shape) // PANEL_ROWS) * panel_bytes).reshape(-1, panel_bytes)
     step = max(1, PACKING_BYTES // panel_bytes)
     for first in range(0, len(panels), step):
         source = rows[first * PANEL_ROWS : (first + step) * PANEL_ROWS]

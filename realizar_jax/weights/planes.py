@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float32, Int32, UInt32
 
 from realizar_jax.weights.formats import BlockFormat, Format, Plane
-from realizar_jax.weights.packed import PACKING_BYTES, PackedArray
+from realizar_jax.weights.packed import PACKING_BYTES, PackedArray, count_rows
 from realizar_jax.weights.unpack import unpack_half, unpack_integers
 
 CHUNK = 256
@@ -64,18 +64,18 @@ class PlaneArray(PackedArray):
     layout = "planes"
 
     @classmethod
-    def storage(cls, format: Format, shape: tuple[int, int]) -> jax.ShapeDtypeStruct:
-        row_bytes = count_chunks(shape[1]) * CHUNK // format.block * format.block_bytes
-        return jax.ShapeDtypeStruct((shape[0], (row_bytes + -row_bytes % _SECTOR_BYTES) // 4), np.uint32)
+    def storage(cls, format: Format, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+        row_bytes = count_chunks(shape[-1]) * CHUNK // format.block * format.block_bytes
+        return jax.ShapeDtypeStruct((count_rows(shape), (row_bytes + -row_bytes % _SECTOR_BYTES) // 4), np.uint32)
 
-    def dequantize(self) -> Float32[Array, "outputs inputs"]:
-        return self._undealt(self.dealt_values())
+    def dequantize(self) -> Float32[Array, "*stack outputs inputs"]:
+        return self._undealt(self.dealt_values()).reshape(self.shape)
 
     def take(self, rows: Int32[Array, " count"]) -> Float32[Array, "count inputs"]:
         return self._undealt(replace(self, data=self.data[rows]).dealt_values())
 
     def file_bytes(self) -> np.ndarray:
-        format, (rows, columns) = cast(BlockFormat, self.format), self.shape
+        format, rows, columns = cast(BlockFormat, self.format), self.rows, self.shape[-1]
         chunks, data = count_chunks(columns), np.asarray(self.data).view(np.uint8)
         blocks = np.empty((rows, chunks * CHUNK // format.block, format.block_bytes), np.uint8)
         for region in regions(format, chunks):
@@ -88,7 +88,7 @@ class PlaneArray(PackedArray):
 
     def dealt_values(self) -> Float32[Array, "outputs dealt"]:
         """The matrix with its columns in the order of `deal_columns`. XLA fuses this into whatever reads it."""
-        format, chunks, rows = cast(BlockFormat, self.format), count_chunks(self.shape[1]), len(self.data)
+        format, chunks, rows = cast(BlockFormat, self.format), count_chunks(self.shape[-1]), len(self.data)
         places = {name: (region, span) for region in regions(format, chunks) for name, span in region.fields}
         data_bytes = jax.lax.bitcast_convert_type(self.data, jnp.uint8).reshape(rows, -1)
         fields = {
@@ -109,12 +109,12 @@ class PlaneArray(PackedArray):
         factors = unpack_integers(format.factors, fields) if format.factors else jnp.ones(2 * groups, jnp.int32)
         values = for_each_code(unpack_half(fields["d"]) * factors[..., :groups]) * codes
         if format.has_minimum:
-            values -= for_each_code(unpack_half(fields["dmin"]) * factors[..., groups:])
+            values -= for_each_code(format.minimum_sign * unpack_half(fields["dmin"]) * factors[..., groups:])
         return values.reshape(rows, -1)
 
     def _undealt(self, values: jax.Array) -> jax.Array:
         hands = values.reshape(len(values), -1, QUAD, CHUNK // STEP, STEP // QUAD)
-        return hands.swapaxes(2, 3).reshape(len(values), -1)[:, : self.shape[1]]
+        return hands.swapaxes(2, 3).reshape(len(values), -1)[:, : self.shape[-1]]
 
 
 def deal_columns(x: Float32[Array, "rows columns"]) -> Float32[Array, "rows dealt"]:
@@ -137,14 +137,14 @@ def count_chunks(columns: int) -> int:
     return -(-columns // CHUNK)
 
 
-def pack_planes(format: BlockFormat, shape: tuple[int, int], raw: np.ndarray) -> np.ndarray:
+def pack_planes(format: BlockFormat, shape: tuple[int, ...], raw: np.ndarray) -> np.ndarray:
     """A matrix's file bytes as the `data` of a `PlaneArray`."""
-    chunks = count_chunks(shape[1])
+    chunks = count_chunks(shape[-1])
     blocks_in_row = chunks * CHUNK // format.block
     data = np.zeros(PlaneArray.storage(format, shape).shape, np.uint32).view(np.uint8)
-    source = raw.reshape(shape[0], -1, format.block_bytes)
+    source = raw.reshape(count_rows(shape), -1, format.block_bytes)
     step = max(1, PACKING_BYTES // data.shape[1])
-    for first in range(0, shape[0], step):
+    for first in range(0, count_rows(shape), step):
         blocks = format.from_file(source[first : first + step])
         if spare := blocks_in_row - blocks.shape[1]:
             blocks = np.pad(blocks, ((0, 0), (0, spare), (0, 0)))

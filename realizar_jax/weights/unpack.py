@@ -1,12 +1,14 @@
 """The value of a block format's weights, in `jax.numpy`."""
 
+import functools
 from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float32, Int32, UInt8
 
-from realizar_jax.weights.formats import BlockFormat, Integers
+from realizar_jax.weights.formats import FORMATS, BlockFormat, Integers
 
 Fields = Mapping[str, UInt8[Array, "... bytes"]]
 
@@ -38,5 +40,26 @@ def unpack_blocks(format: BlockFormat, fields: Fields) -> Float32[Array, "... bl
     scales = unpack_half(fields["d"]) * factors[..., :groups]
     values = scales[..., None] * codes.reshape(*lead, groups, format.group)
     if format.has_minimum:
-        values -= (unpack_half(fields["dmin"]) * factors[..., groups:])[..., None]
+        values -= (format.minimum_sign * unpack_half(fields["dmin"]) * factors[..., groups:])[..., None]
     return values.reshape(*lead, format.block)
+
+
+def unpack_rows(type_name: str, raw: np.ndarray) -> np.ndarray:
+    """A file's `uint8[rows, row_bytes]` as `float32[rows, columns]`, on the host."""
+    format = FORMATS[type_name]
+    if not isinstance(format, BlockFormat):
+        return np.ascontiguousarray(raw).view(format.dtype).astype(np.float32)
+    blocks = raw.reshape(-1, format.block_bytes)
+    values, step = np.empty((len(blocks), format.block), np.float32), (1 << 16) // format.block
+    with jax.default_device(jax.devices("cpu")[0]):
+        for first in range(0, len(blocks), step):
+            some = format.from_file(blocks[first : first + step])
+            values[first : first + step] = np.asarray(_unpack(format, np.resize(some, (step, some.shape[1]))))[
+                : len(some)
+            ]
+    return values.reshape(len(raw), -1)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _unpack(format: BlockFormat, blocks: jax.Array) -> jax.Array:
+    return unpack_blocks(format, split_fields(format, blocks))

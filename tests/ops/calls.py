@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from realizar_jax.loading.synthetic import random_matrix
 from realizar_jax.ops import Attend, Options, Project
 from realizar_jax.placement.upload import Uploader
 from realizar_jax.weights.formats import FORMATS
+from realizar_jax.weights.random import random_matrix
 
 
 def packed(name, rows, columns, rng):

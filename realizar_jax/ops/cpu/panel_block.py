@@ -41,7 +41,8 @@ class PanelBlock:
 
     def minimum(self, column: int) -> Value:
         format = self._quantised
-        assert format.factors
+        if not format.factors:
+            return -self._half("dmin")
         return self._half("dmin") * self._integer(format.factors, (format.block + column) // format.group).to(F32)
 
     def value(self, column: int) -> Value:

@@ -15,6 +15,8 @@ from realizar_jax.ops.projection import SMALLEST_GROUP_MAXIMUM
 from realizar_jax.weights.formats import BlockFormat, Integers
 from realizar_jax.weights.planes import CHUNK, LOAD_BYTES, QUAD, STEP, count_chunks, regions
 
+BLOCK_TYPES = ("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K")
+"""Those that `BlockProduct` reads."""
 _QUAD_BYTES = QUAD * LOAD_BYTES
 _ROUNDER = 1.5 * 2**23  # Adding this leaves a float's nearest integer in its low bits.
 

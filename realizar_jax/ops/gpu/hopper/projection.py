@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from realizar_jax.ops.gpu.hopper import thread
-from realizar_jax.ops.gpu.hopper.products import Bfloat16Product, BlockProduct, Product, Words
+from realizar_jax.ops.gpu.hopper.products import BLOCK_TYPES, Bfloat16Product, BlockProduct, Product, Words
 from realizar_jax.ops.gpu.hopper.thread import WARP, Grid, Register, Thread
 from realizar_jax.ops.gpu.hopper.warp import LOG2_E, MULTIPROCESSORS, dot, load_floats, sum_across, total
 from realizar_jax.ops.operation import Arrays
@@ -69,7 +69,7 @@ def _job(weight: Any, matrices: tuple[int, ...], tokens: int, tiles: int) -> _Jo
 def reads(weight: Weight) -> bool:
     """Whether the kernel can multiply by this weight."""
     storage = _storage(weight)
-    known = isinstance(weight, PlaneArray) or (
+    known = (isinstance(weight, PlaneArray) and weight.type in BLOCK_TYPES) or (
         getattr(weight, "dtype", None) == jnp.bfloat16 and weight.shape[1] % 64 == 0
     )
     return (
