@@ -28,7 +28,7 @@ def info(source: options.Source, as_json: options.AsJson = False) -> None:
         "width": f"{config.width}, and {config.ffn_width} in the MLP",
         "heads": f"{config.heads} of size {config.head_size}, with {config.kv_heads} for keys and values",
         "context": f"{config.context_length:,} tokens",
-        "RoPE base": f"{config.rope_base:,.0f}{', scaled' if config.rope_divisors else ''}",
+        "RoPE base": f"{config.rope_base:,.0f}{', scaled' if config.rope_scaling else ''}",
         "vocabulary": f"{config.vocab_size:,}{', tied embeddings' if config.tied_embeddings else ''}",
         "end tokens": ", ".join(map(str, config.eos_tokens)) or "none",
     }

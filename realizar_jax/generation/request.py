@@ -14,7 +14,9 @@ from realizar_jax.generation.prompts import as_prompts
 from realizar_jax.generation.sampler import Sampler, as_draw
 from realizar_jax.model import inputs
 from realizar_jax.model.cache import Cache, check_cache
+from realizar_jax.model.config import Config
 from realizar_jax.model.model import Model
+from realizar_jax.model.rope import LongRope
 
 _MOST_NEW_TOKENS = 2**24
 _SHORTEST_CACHE = 256
@@ -51,7 +53,7 @@ def make_request(
     batch, width = tokens.shape
     if cache is None:
         longest = width if inputs.is_traced(mask) else int(np.asarray(mask).sum(-1).max())
-        cache_length = min(bucket(longest + max_new_tokens, _SHORTEST_CACHE), longest_context)
+        cache_length = _cache_length(model.config, longest + max_new_tokens)
     else:
         check_cache(model, cache, batch)
         inputs.check_room(cache, mask)
@@ -69,6 +71,14 @@ def make_request(
 def bucket(size: int, smallest: int) -> int:
     """The next power of two, so that many sizes share one compiled program."""
     return max(smallest, 1 << (size - 1).bit_length())
+
+
+def _cache_length(config: Config, needed: int) -> int:
+    """A cache's length chooses LongRoPE's divisors, so rounding it up must not cross the original length."""
+    length, scaling = min(bucket(needed, _SHORTEST_CACHE), config.context_length), config.rope_scaling
+    if isinstance(scaling, LongRope) and needed <= scaling.original_length:
+        return min(length, scaling.original_length)
+    return length
 
 
 def _check_context(mask: Any, held: Any, context_length: int) -> None:

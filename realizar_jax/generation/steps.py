@@ -25,6 +25,7 @@ def prefill(model: Model, prompts: Any, cache: Cache, *, mask: Any = None, chunk
     tokens, mask = as_prompts(prompts, mask, model.config.vocab_size)
     check_cache(model, cache, len(tokens))
     inputs.check_room(cache, mask)
+    inputs.check_positions(model.config, cache, mask, None)
     logits, cache = _prefill(model, tokens, mask, cache, chunk)
     inputs.check_finite(logits)
     return logits, cache

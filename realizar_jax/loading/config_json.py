@@ -11,6 +11,7 @@ from realizar_jax.loading.families import FAMILIES
 from realizar_jax.loading.families.family import Family
 from realizar_jax.loading.fields import Fields
 from realizar_jax.model.config import Config
+from realizar_jax.model.rope import LongRope
 
 CONFIG_FILES = ("config.json", "generation_config.json")
 MAX_HEAD_SIZE = 1 << 16
@@ -63,7 +64,7 @@ def read_config(folder: Path) -> tuple[Family, Config]:
         head_size=head_size,
         norm_epsilon=fields.number(keys["norm_epsilon"]),
         rope_base=rope_base,
-        rope_divisors=rope_divisors,
+        rope_scaling=rope_divisors and LongRope(rope_divisors, rope_divisors, 1, 1.0),
     )
 
 

@@ -14,6 +14,7 @@ from realizar_jax.loading.families import FAMILIES
 from realizar_jax.loading.families.family import Family
 from realizar_jax.loading.fields import Fields
 from realizar_jax.model.config import Config
+from realizar_jax.model.rope import LongRope
 from realizar_jax.text.from_gguf import end_tokens
 
 _ROPE_DIVISORS = "rope_freqs.weight"
@@ -82,7 +83,7 @@ def _config(fields: Fields, family: Family, tensors: Mapping[str, Tensor]) -> Co
         context_length=context_length,
         norm_epsilon=_as_written(fields.number("attention.layer_norm_rms_epsilon")),
         rope_base=_as_written(fields.number("rope.freq_base", 10_000.0)),
-        rope_divisors=_rope_divisors(fields.origin, tensors.get(_ROPE_DIVISORS), head_size),
+        rope_scaling=(d := _rope_divisors(fields.origin, tensors.get(_ROPE_DIVISORS), head_size)) and LongRope(d, d, 1, 1.0),
         tied_embeddings=family.stored("head").gguf not in tensors,
         **{flag: family.stored(weight).gguf in tensors for flag, weight in _SHOWN_BY.items()},
     )

@@ -41,7 +41,7 @@ def forward(
     """Run `tokens` `[batch, tokens]`, or `embeddings` in their place, after whatever `cache` holds.
 
     `mask` is true on real tokens, with padding on either side. `logits="last"` gives `[batch, 1, vocab]` at each
-    row's last real token, and `"none"` skips the output head. `positions` overrides the rotary positions.
+    row's last real token, and `"none"` skips the output head. `positions` overrides each token's position.
     Under jit nothing can raise, so an unknown id or a full cache shows as NaN logits.
     """
     if logits not in get_args(Logits):
@@ -62,6 +62,7 @@ def forward(
     if cache is not None:
         check_cache(model, cache, len(mask))
         inputs.check_room(cache, mask)
+    inputs.check_positions(model.config, cache, mask, positions)
     output = _forward(model, source, cache, mask, positions, logits)
     if output.logits is not None:
         inputs.check_finite(output.logits)
@@ -73,24 +74,26 @@ def score(model: Model, tokens: Any, *, mask: Any = None) -> Float32[Array, "bat
     tokens = inputs.as_integers("tokens", tokens)
     mask = inputs.as_mask(mask, tokens.shape)
     inputs.check_ids(tokens, mask, model.config.vocab_size)
+    inputs.check_positions(model.config, None, mask, None)
     scores = _score(model, tokens, mask)
     inputs.check_finite(scores)
     return scores
 
 
 def _last_layer(
-    model: Model, source: jax.Array, cache: Cache, mask: jax.Array, positions: jax.Array | None = None
+    model: Model, source: jax.Array, cache: Cache | None, mask: jax.Array, positions: jax.Array | None = None
 ) -> tuple[blocks.Hidden, Cache]:
-    context = blocks.context(model, mask, cache.position, positions)
+    context = blocks.context(model, mask, cache, positions)
+    cache = cache or init_cache(model, *mask.shape)
     x = blocks.embed(model, source) if source.ndim == 2 else source.astype(jnp.float32)
+    x = blocks.add_positions(model, x, context)
     x = jnp.where(((cache.position[:, None] >= 0) & (context.slots < cache.length))[..., None], x, jnp.nan)
     x = jnp.where(mask[..., None], x, 0)
     updated = []
-    for weights, *cached in zip(model.layers, cache.keys, cache.values, strict=True):
-        x, cached = _layer(weights, x, tuple(cached), context)
+    for weights, cached in zip(model.layers, cache.layers, strict=True):
+        x, cached = _layer(weights, x, cached, context)
         updated.append(cached)
-    keys, values = zip(*updated, strict=True)
-    return x, Cache(keys, values, cache.position + mask.sum(-1, dtype=jnp.int32))
+    return x, Cache(tuple(updated), cache.position + mask.sum(-1, dtype=jnp.int32), cache.length)
 
 
 def _latest_real(mask: jax.Array) -> jax.Array:
@@ -102,7 +105,7 @@ def _latest_real(mask: jax.Array) -> jax.Array:
 def _forward(
     model: Model, source: jax.Array, cache: Cache | None, mask: jax.Array, positions: jax.Array | None, logits: Logits
 ) -> Output:
-    x, updated = _last_layer(model, source, cache or init_cache(model, *mask.shape), mask, positions)
+    x, updated = _last_layer(model, source, cache, mask, positions)
     if logits == "last" and mask.shape[1] > 1:
         last = _latest_real(mask)[:, -1:]
         x, mask = jnp.take_along_axis(x, last[..., None], 1), last >= 0
@@ -111,7 +114,7 @@ def _forward(
 
 @jax.jit
 def _score(model: Model, tokens: jax.Array, mask: jax.Array) -> jax.Array:
-    x, _ = _last_layer(model, tokens, init_cache(model, *mask.shape), mask)
+    x, _ = _last_layer(model, tokens, None, mask)
     previous = _latest_real(mask)[:, :-1]
     targets, scored = tokens[:, 1:].astype(jnp.int32), mask[:, 1:] & (previous >= 0)
     count = targets.size

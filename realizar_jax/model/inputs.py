@@ -7,6 +7,7 @@ import numpy as np
 
 from realizar_jax.errors import InputError, NumericalError
 from realizar_jax.model.cache import Cache
+from realizar_jax.model.config import Config
 
 
 def is_traced(*trees: Any) -> bool:
@@ -61,6 +62,18 @@ def check_room(cache: Cache, mask: Any) -> None:
     row = np.argmax(held + new)
     if held[row] + new[row] > cache.length:
         raise InputError(f"{new[row]} tokens do not fit in a cache of {cache.length} that holds {held[row]}")
+
+
+def check_positions(config: Config, cache: Cache | None, mask: Any, positions: Any) -> None:
+    """Learned positions end with their table. Rotary ones go on."""
+    held = 0 if cache is None else cache.position
+    if config.rope_base is not None or is_traced(held, mask, positions):
+        return
+    if positions is None:
+        positions = np.asarray(held)[..., None] + np.asarray(mask).cumsum(-1) - 1
+    used = np.asarray(positions)[np.asarray(mask)]
+    if (unknown := used[(used < 0) | (used >= config.context_length)]).size:
+        raise InputError(f"position {unknown[0]} is outside the {config.context_length} that this model has learned")
 
 
 def check_finite(values: jax.Array) -> None:

@@ -1,6 +1,7 @@
 """A model's weights, as an immutable pytree."""
 
 import difflib
+import functools
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,44 +14,11 @@ from jax.typing import ArrayLike
 
 from realizar_jax.errors import InputError
 from realizar_jax.model.config import Config
+from realizar_jax.model.layers import Attention, Delta, Experts, Layer, Mlp
 from realizar_jax.ops.backends import backend
 from realizar_jax.ops.options import Kernels, Options, Precision
 from realizar_jax.weights.packed import PackedArray, Weight, format_of, static
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Attention:
-    norm: jax.Array
-    q: Weight
-    k: Weight
-    v: Weight
-    out: Weight
-    q_bias: jax.Array | None = None
-    k_bias: jax.Array | None = None
-    v_bias: jax.Array | None = None
-    out_bias: jax.Array | None = None
-    q_norm: jax.Array | None = None
-    k_norm: jax.Array | None = None
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Mlp:
-    norm: jax.Array
-    gate: Weight
-    up: Weight
-    down: Weight
-    gate_bias: jax.Array | None = None
-    up_bias: jax.Array | None = None
-    down_bias: jax.Array | None = None
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
-class Layer:
-    attention: Attention
-    mlp: Mlp
+from realizar_jax.weights.rearranged import RearrangedArray
 
 
 @jax.tree_util.register_dataclass
@@ -59,10 +27,13 @@ class Model:
     """A weight's name is its path here, such as `layers.0.attention.q`."""
 
     embedding: Weight
+    position_embedding: Weight | None = None
     layers: tuple[Layer, ...]
     final_norm: jax.Array
+    final_norm_bias: jax.Array | None = None
     head: Weight | None = None
     """None when the embedding serves as the output head too."""
+    head_bias: jax.Array | None = None
     config: Config = static()
     options: Options = static()
 
@@ -73,10 +44,7 @@ class Model:
         for name, weight in weights.items():
             owner, _, field = name.rpartition(".")
             parts[owner][field] = weight
-        layers = tuple(
-            Layer(Attention(**parts[f"layers.{index}.attention"]), Mlp(**parts[f"layers.{index}.mlp"]))
-            for index in range(config.layers)
-        )
+        layers = tuple(_layer(config, index, parts) for index in range(config.layers))
         return cls(**parts[""], layers=layers, config=config, options=options)
 
     @property
@@ -118,13 +86,19 @@ class Model:
         """Which kernel serves each operation on this model's device, such as `{"Q4_K": "avx2", ...}`."""
         device = self.device
         kernels = backend("cuda" if "cuda" in device.client.platform_version else device.platform, self.options)
-        matrices = [weight for name, weight in self.weights.items() if len(weight.shape) == 2 and name != "embedding"]
         served: dict[str, set[str]] = defaultdict(set)
-        for weight in (*matrices, self.output_head):
-            name = kernels.matmul_kernel(weight, self.options) if kernels else None
-            served[format_of(weight).name].add(name or "reference")
-        name = kernels.attention_kernel(self.config.head_size, self.cache_dtype) if kernels else None
-        served["attention"].add(name or "reference")
+        for name, weight in {**self.weights, "head": self.output_head}.items():
+            if len(weight.shape) > 1 and not name.endswith(("embedding", "conv")):
+                stored = weight.data if isinstance(weight, RearrangedArray) else weight
+                kernel = kernels and kernels.matmul_kernel(stored, self.options)
+                served[format_of(weight).name].add(kernel or "reference")
+        config = self.config
+        if any(layer.attention for layer in self.layers):
+            kernel = kernels and kernels.attention_kernel(config.head_size, self.cache_dtype)
+            served["attention"].add(kernel or "reference")
+        if any(layer.delta for layer in self.layers):
+            kernel = kernels and kernels.delta_kernel(config.delta_key_size, config.delta_value_size)
+            served["delta"].add(kernel or "reference")
         return {operation: ", ".join(sorted(names)) for operation, names in sorted(served.items())}
 
     def __repr__(self) -> str:
@@ -135,11 +109,22 @@ class Model:
         )
 
 
+def _layer(config: Config, index: int, parts: Mapping[str, Mapping[str, Any]]) -> Layer:
+    attention = functools.partial(
+        Attention,
+        scale=(config.query_scalar or config.head_size) ** -0.5 / (index + 1 if config.scores_shrink_by_layer else 1),
+        window=config.window if config.kind(index) == "sliding_attention" else None,
+    )
+    kinds: dict[str, Any] = {"attention": attention, "delta": Delta, "mlp": Mlp, "experts": Experts}
+    prefix = f"layers.{index}."
+    return Layer(**{name: kind(**parts[prefix + name]) for name, kind in kinds.items() if prefix + name in parts})
+
+
 def _as_weight(value: PackedArray | ArrayLike) -> Weight:
     if isinstance(value, PackedArray):
         return value
     array = jnp.asarray(value)
-    stays = array.ndim == 2 and array.dtype in (jnp.float16, jnp.bfloat16)
+    stays = array.ndim >= 2 and array.dtype in (jnp.float16, jnp.bfloat16)
     return array if stays else array.astype(jnp.float32)
 
 

@@ -32,11 +32,18 @@ class Attend:
     values: Float[Array, "batch kv_heads length size"]
     slots: Int32[Array, "batch tokens"]
     """A token is written to its slot and sees all slots up to it. Outside the cache it is skipped, and gives zeros."""
-    cos: Float32[Array, "batch tokens half_size"]
-    sin: Float32[Array, "batch tokens half_size"]
+    cos: Float32[Array, "batch tokens pairs"] | None
+    """Turns the first `2 * pairs` dimensions of each head. None turns nothing."""
+    sin: Float32[Array, "batch tokens pairs"] | None
     q_norm: Float32[Array, " size"] | None = None
     k_norm: Float32[Array, " size"] | None = None
     epsilon: float = static(default=0.0)
+    scale: float = static()
+    """Multiplies the scores."""
+    cap: float | None = static(default=None)
+    """Scaled scores become `cap * tanh(score / cap)`."""
+    window: int | None = static(default=None)
+    """How many slots a token sees, its own included."""
     options: Options = static()
 
     def checked(self) -> Self:
@@ -46,6 +53,9 @@ class Attend:
             raise InputError(f"{heads} heads do not divide among {kv_heads} key-value heads")
         if self.keys.dtype.name not in CACHE_DTYPES or self.values.dtype != self.keys.dtype:
             raise InputError(f"a cache cannot hold {self.keys.dtype} keys and {self.values.dtype} values")
+        pairs = 0 if self.cos is None else self.cos.shape[-1]
+        if (self.cos is None) != (self.sin is None) or 2 * pairs > size:
+            raise InputError(f"cos and sin must both be given, for at most {size // 2} pairs, or neither")
         return replace(
             self,
             q=conform("q", self.q, (batch, tokens, heads, size)),
@@ -54,8 +64,8 @@ class Attend:
             keys=conform("the cache's keys", self.keys, cached, self.keys.dtype),
             values=conform("the cache's values", self.values, cached, self.keys.dtype),
             slots=conform("slots", self.slots, (batch, tokens), jnp.int32),
-            cos=conform("cos", self.cos, (batch, tokens, size // 2)),
-            sin=conform("sin", self.sin, (batch, tokens, size // 2)),
+            cos=conform("cos", self.cos, (batch, tokens, pairs)),
+            sin=conform("sin", self.sin, (batch, tokens, pairs)),
             q_norm=conform("q_norm", self.q_norm, (size,)),
             k_norm=conform("k_norm", self.k_norm, (size,)),
         )
@@ -66,11 +76,17 @@ class Attend:
         return replace(self, keys=keys, values=values, options=EXACT_REFERENCE)
 
 
-def rope(x: Float32[Array, "batch tokens heads size"], cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """Rotate each dimension of a head's first half with its partner in the second half."""
-    first, second = jnp.split(x, 2, -1)
+def rope(x: Float32[Array, "batch tokens heads size"], cos: jax.Array | None, sin: jax.Array | None) -> jax.Array:
+    """Rotate each head's dimension `i` with dimension `i + pairs`, for as many pairs as `cos` has."""
+    if cos is None or sin is None:
+        return x
+    first, second, rest = jnp.split(x, [cos.shape[-1], 2 * cos.shape[-1]], -1)
     cos, sin = cos[..., None, :], sin[..., None, :]
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+
+def soft_cap(x: jax.Array, cap: float | None) -> jax.Array:
+    return x if cap is None else cap * jnp.tanh(x / cap)
 
 
 def _rotate_and_store(call: Attend) -> Arrays:
@@ -92,6 +108,8 @@ def attend_unfused(call: Attend, products: DTypeLike = jnp.float32) -> Arrays:
     _, kv_heads, length, _ = keys.shape
     slots = jnp.where(call.slots < length, call.slots, -1)
     visible = jnp.arange(length) <= slots[..., None]
+    if call.window is not None:
+        visible &= jnp.arange(length) > slots[..., None] - call.window
     # What lies past the last token may be anything, and zero times NaN would spread it.
     filled_values = jnp.where(visible.any(1)[:, None, :, None], values, 0)
 
@@ -101,8 +119,9 @@ def attend_unfused(call: Attend, products: DTypeLike = jnp.float32) -> Arrays:
         return jnp.einsum(pattern, *narrowed, precision=precision, preferred_element_type=jnp.float32)
 
     scores = product(
-        "bthgd,bhsd->bhgts", q.reshape(batch, tokens, kv_heads, heads // kv_heads, size) * size**-0.5, keys
+        "bthgd,bhsd->bhgts", q.reshape(batch, tokens, kv_heads, heads // kv_heads, size) * call.scale, keys
     )
+    scores = soft_cap(scores, call.cap)
     weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, jnp.finfo(jnp.float32).min))
     mixed = product("bhgts,bhsd->bthgd", weights, filled_values).reshape(q.shape)
     return jnp.where(slots[..., None, None] >= 0, mixed, 0), keys, values

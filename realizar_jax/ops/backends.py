@@ -19,10 +19,14 @@ class Backend(Protocol):
 
     def attend(self, call: Any) -> Any: ...
 
+    def recur(self, call: Any) -> Any: ...
+
     def matmul_kernel(self, weight: Weight, options: Options) -> str | None:
         """The name of the kernel that multiplies by `weight`, or None if the definition does."""
 
     def attention_kernel(self, head_size: int, cache_dtype: DTypeLike) -> str | None: ...
+
+    def delta_kernel(self, key_size: int, value_size: int) -> str | None: ...
 
 
 def backend(platform: str | None, options: Options) -> Backend | None:

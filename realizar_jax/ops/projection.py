@@ -1,20 +1,29 @@
 """Matrix products, with the norm before them and the bias, gate and residual after them in the same call."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float32
+from jaxtyping import Array, Bool, Float32, Int32
 
 from realizar_jax.errors import InputError
-from realizar_jax.ops.norm import rms_norm
+from realizar_jax.ops.experts import matmul_chosen
+from realizar_jax.ops.norm import layer_norm, rms_norm
 from realizar_jax.ops.operation import Arrays, Operation, conform
 from realizar_jax.ops.options import ACTIVATION_GROUP, EXACT_REFERENCE, Options, Rounding
 from realizar_jax.weights.packed import PackedArray, Weight, as_float32, format_of, static
+from realizar_jax.weights.rearranged import RearrangedArray
 
 Matmul = Callable[[jax.Array, Weight, Options], jax.Array]
+Activation = Literal["silu", "gelu", "gelu_tanh"]
+ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": jax.nn.gelu,
+}
 
 SMALLEST_GROUP_MAXIMUM = 1e-30
 """Keeps the inverse scale of a group of zeros finite."""
@@ -23,9 +32,12 @@ SMALLEST_GROUP_MAXIMUM = 1e-30
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Project:
-    """One result `x @ weight.T + bias` for each weight, or `silu(first) * second` alone if `gated`."""
+    """One result `x @ weight.T + bias` for each weight.
 
-    row_fields: ClassVar[tuple[str, ...]] = ("x", "real", "residual")
+    With an `activation` there is a single result: `activation(first)`, times the second if there are two weights.
+    """
+
+    row_fields: ClassVar[tuple[str, ...]] = ("x", "real", "residual", "choice")
     cache_fields: ClassVar[tuple[str, ...]] = ()
 
     x: Float32[Array, "batch tokens inputs"]
@@ -34,12 +46,19 @@ class Project:
     real: Bool[Array, "batch tokens"]
     """False on padding, which kernels skip. Its results are zero."""
     norm: Float32[Array, " inputs"] | None = None
-    """The scale of an RMS norm that `x` goes through first."""
+    """The scale of a norm that `x` goes through first: a layer norm if it has a bias, and otherwise an RMS norm."""
+    norm_bias: Float32[Array, " inputs"] | None = None
+    choice: Int32[Array, "batch tokens"] | None = None
+    """Which matrix each token meets, when the weights are stacks `[experts, outputs, inputs]`. It is clipped."""
     residual: Float32[Array, "batch tokens outputs"] | None = None
     """Added last, to a single result."""
     epsilon: float = static(default=0.0)
-    gated: bool = static(default=False)
+    activation: Activation | None = static(default=None)
     options: Options = static()
+
+    @property
+    def gated(self) -> bool:
+        return self.activation is not None and len(self.weights) == 2
 
     def checked(self) -> Self:
         if self.x.ndim != 3:
@@ -49,16 +68,21 @@ class Project:
             if isinstance(weight, PackedArray):
                 weight.check()
         shapes = [weight.shape for weight in self.weights]
-        outputs, inputs = shapes[0]
-        one_result = self.gated or self.residual is not None
-        if any(shape[1] != inputs for shape in shapes) or (one_result and shapes != [shapes[0]] * (1 + self.gated)):
+        if any(len(shape) != 2 + (self.choice is not None) for shape in shapes):
+            raise InputError(f"weights of shapes {shapes} must be matrices, or stacks of them with a choice")
+        outputs, inputs = shapes[0][-2:]
+        one_result = self.activation is not None or self.residual is not None or self.choice is not None
+        if any(shape[-1] != inputs for shape in shapes) or (one_result and shapes != [shapes[0]] * (1 + self.gated)):
             raise InputError(f"weights of shapes {shapes} cannot share a projection")
+        biases = zip(self.biases, shapes, strict=True)
         return replace(
             self,
             x=conform("x", self.x, (batch, tokens, inputs)),
-            biases=tuple(conform("a bias", bias, shape[:1]) for bias, shape in zip(self.biases, shapes, strict=True)),
+            biases=tuple(conform("a bias", bias, shape[-2:-1]) for bias, shape in biases),
             real=conform("mask", self.real, (batch, tokens), bool),
             norm=conform("a norm", self.norm, (inputs,)),
+            norm_bias=conform("a norm's bias", self.norm_bias, (inputs,)),
+            choice=conform("choice", self.choice, (batch, tokens), jnp.int32),
             residual=conform("residual", self.residual, (batch, tokens, outputs)),
         )
 
@@ -85,16 +109,7 @@ def matmul(x: jax.Array, weight: Weight, options: Options) -> jax.Array:
 
 def project_unfused(call: Project, matmul: Matmul = matmul) -> Arrays:
     """The definition. A back end that has only a matrix product passes its own."""
-    x = call.x if call.norm is None else rms_norm(call.x, call.norm, call.epsilon)
-    products = [matmul(x, weight, call.options) for weight in call.weights]
-    results = [y if bias is None else y + bias for y, bias in zip(products, call.biases, strict=True)]
-    if call.gated:
-        gate, up = results
-        results = [jax.nn.silu(gate) * up]
-    if call.residual is not None:
-        (only,) = results
-        results = [call.residual + only]
-    return tuple(jnp.where(call.real[..., None], y, 0) for y in results)
+    return _around_products(call, functools.partial(_product, call, matmul))
 
 
 def project_apart(
@@ -102,12 +117,47 @@ def project_apart(
 ) -> Arrays:
     """For weights that cannot share one call of a kernel: each that it serves still gets a call of its own."""
 
-    def one_product(x: jax.Array, weight: Weight, options: Options) -> jax.Array:
+    def product(x: jax.Array, weight: Weight) -> jax.Array:
         if not serves(weight):
-            return otherwise(x, weight, options)
-        return kernel(Project(x=x, weights=(weight,), biases=(None,), real=call.real, options=options))[0]
+            return _product(call, otherwise, x, weight)
+        bare = Project(x=x, weights=(weight,), biases=(None,), real=call.real, choice=call.choice, options=call.options)
+        return kernel(bare)[0]
 
-    return project_unfused(call, one_product)
+    return _around_products(call, product)
 
 
-project = Operation[Project]("project", project_unfused)
+def _product(call: Project, matmul: Matmul, x: jax.Array, weight: Weight) -> jax.Array:
+    if call.choice is None:
+        return matmul(x, weight, call.options)
+    tokens = jax.lax.collapse(round_activations(x, call.options.rounding(format_of(weight))), 0, 2)
+    products = matmul_chosen(tokens, weight, call.choice.ravel().clip(0, weight.shape[0] - 1))
+    return products.reshape(*call.choice.shape, weight.shape[1])
+
+
+def _around_products(call: Project, product: Callable[[jax.Array, Weight], jax.Array]) -> Arrays:
+    x = call.x
+    if call.norm is not None:
+        bias, epsilon = call.norm_bias, call.epsilon
+        x = rms_norm(x, call.norm, epsilon) if bias is None else layer_norm(x, call.norm, bias, epsilon)
+    products = [product(x, weight) for weight in call.weights]
+    results = [y if bias is None else y + bias for y, bias in zip(products, call.biases, strict=True)]
+    if call.activation:
+        activated = ACTIVATIONS[call.activation](results[0])
+        results = [activated * results[1] if call.gated else activated]
+    if call.residual is not None:
+        (only,) = results
+        results = [call.residual + only]
+    return tuple(jnp.where(call.real[..., None], y, 0) for y in results)
+
+
+_project = Operation[Project]("project", project_unfused)
+
+
+def project(call: Project) -> Arrays:
+    """Kernels see every matrix as it is stored."""
+    first = call.weights[0]
+    if not any(isinstance(weight, RearrangedArray) for weight in call.weights):
+        return _project(call)
+    if isinstance(first, RearrangedArray) and len(call.weights) == 1 and call.norm is None:
+        return _project(replace(call, x=first.arrange(call.checked().x), weights=(first.data,)))
+    return project_apart(call.checked(), project, lambda _: True)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,14 +25,14 @@ class Columns:
     def count(self) -> int:
         return self.run * len(self.order)
 
-    def stored(self, values: np.ndarray) -> np.ndarray:
+    def stored(self, values: Any) -> Any:
         """From the matrix's order to the stored one, for NumPy and JAX arrays alike."""
         return self._moved(values, np.asarray(self.order))
 
-    def restored(self, values: np.ndarray) -> np.ndarray:
+    def restored(self, values: Any) -> Any:
         return self._moved(values[..., : self.count], np.argsort(self.order))
 
-    def _moved(self, values: np.ndarray, order: np.ndarray) -> np.ndarray:
+    def _moved(self, values: Any, order: np.ndarray) -> Any:
         return values.reshape(*values.shape[:-1], len(order), self.run)[..., order, :].reshape(values.shape)
 
 

@@ -18,7 +18,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def context(model):
-    return rj.blocks.context(model, MASK, np.zeros(2, np.int32))
+    return rj.blocks.context(model, MASK)
 
 
 def test_linear_takes_other_types(model, context):
@@ -48,7 +48,7 @@ def test_nothing_is_broadcast(model, context, arguments, cause):
 
 @pytest.mark.parametrize("change", [lambda x: x[:1], lambda x: x[:, :, :2], lambda x: x.astype(jnp.float16)])
 def test_values_that_do_not_match_their_keys_are_refused(model, context, change):
-    keys = rj.init_cache(model, 2, 8).keys[0]
+    keys = rj.init_cache(model, 2, 8).layers[0].keys
     with pytest.raises(rj.RealizarError, match="cache"):
         rj.blocks.attention(model.layers[0].attention, X, (keys, change(keys)), context)
 

@@ -53,9 +53,9 @@ def test_scores_are_log_probabilities_of_the_next_token(model):
 
 def test_forward_can_be_rebuilt_from_blocks(model):
     cache, mask = rj.init_cache(model, 2, 9), jnp.ones(TOKENS.shape, bool)
-    context = rj.blocks.context(model, mask, cache.position)
+    context = rj.blocks.context(model, mask, cache)
     x = rj.blocks.embed(model, TOKENS)
-    for layer, *cached in zip(model.layers, cache.keys, cache.values, strict=True):
+    for layer, cached in zip(model.layers, cache.layers, strict=True):
         x, _ = rj.blocks.layer(layer, x, cached, context)
     assert relative_error(rj.blocks.head(model, x, mask), rj.forward(model, TOKENS).logits) < 1e-5
 
@@ -78,8 +78,8 @@ def test_a_donated_cache_is_updated_in_place():
         pytest.skip("there are no kernels for this processor")
     cache = rj.init_cache(model, 1, 2048)
     memory = step.lower(model, TOKENS[:1, :1], cache).compile().memory_analysis()
-    assert memory.alias_size_in_bytes >= 4 * cache.keys[0].nbytes
-    assert memory.temp_size_in_bytes < cache.keys[0].nbytes / 4
+    assert memory.alias_size_in_bytes >= 4 * cache.layers[0].keys.nbytes
+    assert memory.temp_size_in_bytes < cache.layers[0].keys.nbytes / 4
 
 
 @pytest.mark.parametrize("precision", ["fast", "exact"])
@@ -129,7 +129,7 @@ def test_a_cache_that_does_not_suit_is_refused(model):
         rj.forward(model, TOKENS, rj.init_cache(model, 3, 9))
     cache = rj.init_cache(model, 2, 9)
     with pytest.raises(rj.RealizarError, match="another model"):
-        rj.forward(model, TOKENS, rj.Cache(cache.keys[:1], cache.values[:1], cache.position))
+        rj.forward(model, TOKENS, rj.Cache(cache.layers[:1], cache.position, cache.length))
     with pytest.raises(rj.RealizarError, match="length must be a positive integer"):
         rj.init_cache(model, 1, 0)
     with pytest.raises(rj.RealizarError, match="int8"):
@@ -156,7 +156,7 @@ def test_ids_of_a_narrow_type(model):
 
 def test_a_cache_wound_back_too_far_is_refused_or_gives_nan(model):
     cache = rj.init_cache(model, 2, 16)
-    cache = rj.Cache(cache.keys, cache.values, np.int32([-4, 0]))
+    cache = rj.Cache(cache.layers, np.int32([-4, 0]), cache.length)
     with pytest.raises(rj.RealizarError, match="position cannot be -4"):
         rj.forward(model, TOKENS, cache)
     assert np.isnan(jax.jit(rj.forward)(model, TOKENS, cache).logits[:, -1]).mean(-1).tolist() == [1, 0]

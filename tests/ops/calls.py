@@ -31,7 +31,7 @@ def projection(types, rows, columns, shape, *, precision="fast", norm=False, bia
         norm=normal(rng, columns) if norm else None,
         residual=normal(rng, *shape, rows[0]) if residual else None,
         epsilon=1e-2,
-        gated=gated,
+        activation="silu" if gated else None,
         options=Options(precision),
     )
 
@@ -56,6 +56,7 @@ def attention(held, tokens, heads, kv_heads, size, length, *, dtype="float32", n
         q_norm=normal(rng, size) if norm else None,
         k_norm=normal(rng, size) if norm else None,
         epsilon=1e-2,
+        scale=size**-0.5,
         options=Options(),
     )
 

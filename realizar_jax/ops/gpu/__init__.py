@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from realizar_jax.ops.attention import Attend, attend_unfused
+from realizar_jax.ops.delta import Recur, recur_in_chunks
 from realizar_jax.ops.gpu import fused
 from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.options import Options
-from realizar_jax.ops.projection import Project, project_apart
+from realizar_jax.ops.projection import Project, project_apart, project_unfused
 from realizar_jax.weights.packed import Weight, format_of
 
 _MOST_KERNEL_TOKENS = 32
@@ -44,7 +45,19 @@ def attention_kernel(head_size: int, cache_dtype: DTypeLike) -> str | None:
     return "xla"
 
 
+def delta_kernel(key_size: int, value_size: int) -> str | None:
+    return None
+
+
+def recur(call: Recur) -> Arrays:
+    return recur_in_chunks(call)
+
+
 def project(call: Project) -> Arrays:
+    usual = call.activation is None or (call.gated and call.activation == "silu")
+    if not usual or call.norm_bias is not None or call.choice is not None:
+        return project_unfused(call)
+
     def serves(weight: Weight) -> bool:
         return call.real.size <= _MOST_KERNEL_TOKENS and matmul_kernel(weight, call.options) == "hopper"
 
@@ -57,6 +70,9 @@ def project(call: Project) -> Arrays:
 
 
 def attend(call: Attend) -> Arrays:
+    size = call.q.shape[-1]
+    if call.cos is None or 2 * call.cos.shape[-1] != size or call.scale != size**-0.5 or call.cap or call.window:
+        return attend_unfused(call)
     kernel = attention_kernel(call.q.shape[-1], call.keys.dtype)
     if kernel == "hopper" and call.q.shape[1] == 1:
         from realizar_jax.ops.gpu.hopper import attention

@@ -87,7 +87,7 @@ def test_a_layer_decodes_in_five_launches_with_the_cache_in_place(model, use_ker
     use_kernels(True)
     _, _, cache = args = arguments(model, batch, 1)
     compiled = compile_for_h100(*args)
-    layer_bytes = 2 * cache.keys[0].size * cache.keys[0].dtype.itemsize
+    layer_bytes = 2 * cache.layers[0].keys.size * cache.layers[0].keys.dtype.itemsize
     assert compiled.as_text().count('custom_call_target="mosaic_gpu_v2"') == 5 * LAYERS + 1
     assert compiled.memory_analysis().alias_size_in_bytes >= LAYERS * layer_bytes
     assert compiled.memory_analysis().temp_size_in_bytes < layer_bytes / 2

@@ -1,0 +1,137 @@
+"""The gated delta rule, with the short convolution before it and the gated norm after it in the same call."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float32
+
+from realizar_jax.errors import InputError
+from realizar_jax.ops.norm import rms_norm
+from realizar_jax.ops.operation import Arrays, Operation, conform
+from realizar_jax.ops.options import EXACT_REFERENCE, Options
+from realizar_jax.weights.packed import static
+
+LENGTH_EPSILON = 1e-6
+"""Added to the squared length of each query and key."""
+_CHUNK = 64
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Recur:
+    """Gives each head's output, shaped like `gate`, and the new `recent` and `state`.
+
+    For each token and head, in this order: `state *= exp(decay * softplus(alpha + dt_bias))`, then
+    `state += outer(k, sigmoid(beta) * (v - k @ state))`, and the output is `norm(q @ state) * silu(gate)`.
+    """
+
+    row_fields: ClassVar[tuple[str, ...]] = ("qkv", "gate", "alpha", "beta", "real", "recent", "state")
+    cache_fields: ClassVar[tuple[str, ...]] = ("recent", "state")
+
+    qkv: Float32[Array, "batch tokens channels"]
+    """All queries, all keys, all values. Neighbouring value heads share a query and a key."""
+    gate: Float32[Array, "batch tokens heads value_size"]
+    alpha: Float32[Array, "batch tokens heads"]
+    beta: Float32[Array, "batch tokens heads"]
+    real: Bool[Array, "batch tokens"]
+    """Padding gives zeros, and changes neither `recent` nor `state`."""
+    recent: Float32[Array, "batch taps-1 channels"]
+    """The `qkv` of the last real tokens, oldest first."""
+    state: Float32[Array, "batch heads key_size value_size"]
+    conv: Float32[Array, "channels taps"]
+    decay: Float32[Array, " heads"]
+    dt_bias: Float32[Array, " heads"]
+    norm: Float32[Array, " value_size"]
+    epsilon: float = static()
+    options: Options = static()
+
+    @property
+    def key_heads(self) -> int:
+        heads, key_size, value_size = self.state.shape[-3:]
+        return (self.conv.shape[0] - heads * value_size) // (2 * key_size)
+
+    def checked(self) -> Self:
+        (batch, tokens), (heads, key_size, value_size) = self.real.shape, self.state.shape[-3:]
+        channels, taps = 2 * self.key_heads * key_size + heads * value_size, self.conv.shape[1]
+        if self.key_heads < 1 or heads % self.key_heads:
+            raise InputError(f"a state of shape {self.state.shape} does not suit {len(self.conv)} channels")
+        return replace(
+            self,
+            qkv=conform("qkv", self.qkv, (batch, tokens, channels)),
+            gate=conform("gate", self.gate, (batch, tokens, heads, value_size)),
+            alpha=conform("alpha", self.alpha, (batch, tokens, heads)),
+            beta=conform("beta", self.beta, (batch, tokens, heads)),
+            real=conform("mask", self.real, (batch, tokens), bool),
+            recent=conform("the cache's recent inputs", self.recent, (batch, taps - 1, channels)),
+            state=conform("the cache's state", self.state, (batch, heads, key_size, value_size)),
+            conv=conform("conv", self.conv, (channels, taps)),
+            decay=conform("decay", self.decay, (heads,)),
+            dt_bias=conform("dt_bias", self.dt_bias, (heads,)),
+            norm=conform("norm", self.norm, (value_size,)),
+        )
+
+    def exact(self) -> Self:
+        return replace(self, options=EXACT_REFERENCE)
+
+
+def recur_in_chunks(call: Recur) -> Arrays:
+    """The definition. Within a chunk of tokens the rule is a few matrix products, so only chunks follow in turn."""
+    (batch, tokens), (heads, key_size, _) = call.real.shape, call.state.shape[1:]
+    convolved, recent = _convolve(call)
+    q, k, v = jnp.split(jax.nn.silu(convolved), [call.key_heads * key_size, 2 * call.key_heads * key_size], -1)
+
+    def unit_heads(x: jax.Array) -> jax.Array:
+        x = x.reshape(batch, tokens, call.key_heads, key_size)
+        x *= jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + LENGTH_EPSILON)
+        return jnp.repeat(x, heads // call.key_heads, 2)
+
+    size = min(tokens, _CHUNK)
+
+    def in_chunks(x: jax.Array) -> jax.Array:
+        """`[chunks, batch, heads, size, features]`. A token of zeros leaves the state as it is."""
+        x = jnp.pad(jnp.where(call.real[..., None, None], x, 0), ((0, 0), (0, -tokens % size), (0, 0), (0, 0)))
+        return x.reshape(batch, -(-tokens // size), size, *x.shape[2:]).transpose(1, 0, 3, 2, 4)
+
+    log_decay = call.decay * jax.nn.softplus(call.alpha + call.dt_bias)
+    inputs = (unit_heads(q) * key_size**-0.5, unit_heads(k), v.reshape(call.gate.shape))
+    inputs += (jax.nn.sigmoid(call.beta)[..., None], log_decay[..., None])
+    state, outputs = jax.lax.scan(_chunk, call.state, tuple(map(in_chunks, inputs)))
+    mixed = jax.lax.collapse(outputs.transpose(1, 0, 3, 2, 4), 1, 3)[:, :tokens]
+    gated = rms_norm(mixed, call.norm, call.epsilon) * jax.nn.silu(call.gate)
+    return jnp.where(call.real[..., None, None], gated, 0), recent, state
+
+
+def _convolve(call: Recur) -> tuple[jax.Array, jax.Array]:
+    """Each token with the real ones before it, and the inputs that the next call will need."""
+    kept = call.recent.shape[1]
+    order = jnp.argsort(~call.real, -1)
+    real_first = jnp.take_along_axis(jnp.where(call.real[..., None], call.qkv, 0), order[..., None], 1)
+    history = jnp.concatenate([call.recent, real_first], 1)
+    convolved = sum(history[:, tap : tap + order.shape[1]] * call.conv[:, tap] for tap in range(kept + 1))
+    last = call.real.sum(-1, keepdims=True) + jnp.arange(kept)
+    in_place = jnp.take_along_axis(convolved, jnp.argsort(order, -1)[..., None], 1)
+    return in_place, jnp.take_along_axis(history, last[..., None], 1)
+
+
+def _chunk(state: jax.Array, inputs: Arrays) -> tuple[jax.Array, jax.Array]:
+    q, k, v, beta, log_decay = inputs
+    size = q.shape[-2]
+    earlier = jnp.tri(size, k=-1, dtype=bool)
+
+    def product(left: jax.Array, right: jax.Array) -> jax.Array:
+        return jnp.matmul(left, right, precision="highest")
+
+    # Summed for each pair of tokens. A difference of running sums would lose small decays beside large ones.
+    between = jnp.tril(jnp.exp(jnp.cumsum(jnp.where(earlier, log_decay, 0), -2)))
+    since_start = jnp.exp(jnp.cumsum(log_decay, -2))
+    writes = beta * (v - since_start * product(k, state))
+    if size > 1:  # Each write also corrects what the earlier ones wrote.
+        overlap = jnp.where(earlier, beta * between * product(k, k.mT), 0)
+        writes = jax.lax.linalg.triangular_solve(overlap, writes, left_side=True, lower=True, unit_diagonal=True)
+    outputs = since_start * product(q, state) + product(between * product(q, k.mT), writes)
+    return since_start[..., -1:, :] * state + product(k.mT * between[..., -1:, :], writes), outputs
+
+
+recur = Operation[Recur]("recur", recur_in_chunks)

@@ -1,0 +1,41 @@
+"""A packed matrix whose columns lie in another order than the model's, or among unused ones."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float32, Int32
+
+from realizar_jax.weights.formats import Format
+from realizar_jax.weights.host import Columns
+from realizar_jax.weights.packed import PackedArray, static
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class RearrangedArray(PackedArray):
+    """`data` is the packed matrix as stored. Its blocks cannot be cut, so the activations move to meet it."""
+
+    layout = "rearranged"
+    columns: Columns = static()
+
+    @classmethod
+    def storage(cls, format: Format, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+        raise TypeError("a rearranged matrix is stored as the matrix inside it is")
+
+    def check(self) -> None:
+        self.data.check()
+
+    def dequantize(self) -> Float32[Array, "outputs inputs"]:
+        return self.columns.restored(self.data.dequantize())
+
+    def take(self, rows: Int32[Array, " count"]) -> Float32[Array, "count inputs"]:
+        return self.columns.restored(self.data.take(rows))
+
+    def file_bytes(self) -> np.ndarray:
+        return self.data.file_bytes()
+
+    def arrange(self, x: Float32[Array, "batch tokens inputs"]) -> Float32[Array, "batch tokens stored"]:
+        unused = self.data.shape[-1] - self.shape[-1]
+        return jnp.pad(self.columns.stored(x), ((0, 0), (0, 0), (0, unused)))
