@@ -3,17 +3,25 @@
 import mmap
 import re
 from pathlib import Path
+from typing import Literal
 
 from realizar_jax.errors import FileError
 
+Format = Literal["gguf", "safetensors", "apr"]
+
+_FORMATS: dict[Format, bytes] = {"gguf": rb"GGUF", "apr": rb"APR[\0N12]", "safetensors": rb'(?s).{4}\0{4}\{\s*["}]'}
 _SIGNATURES = {
     rb"version https://git-lfs": "a Git LFS pointer (run `git lfs pull` to fetch the real file)",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html)": "an HTML page (the download saved a web page in place of the file)",
     rb"(?s)PK\x03\x04.*data\.pkl|\x80\x02\x8a\x0a": "a PyTorch pickle (convert it to SafeTensors)",
     rb"PK\x03\x04": "a zip archive",
     rb"lmgg|fmgg|tjgg": "in the GGML format that GGUF replaced",
-    rb"GGUF": "a GGUF file",
-    rb'(?s).{4}\0{4}\{"': "a SafeTensors file",
+    _FORMATS["gguf"]: "a GGUF file",
+    rb"APR\0": "an APR file",
+    rb"APRN": "in aprender's APRN format, for classical models",
+    rb"APR1": "in the APR1 format, which APR v2 replaced",
+    rb"APR2": "marked APR2, which the format's own tools disagree about",
+    _FORMATS["safetensors"]: "a SafeTensors file",
 }
 
 
@@ -28,6 +36,11 @@ def map_file(path: Path) -> mmap.mmap:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise FileError(f"{path} cannot be read: {error.strerror}") from error
+
+
+def format_by_content(path: Path) -> Format | None:
+    with map_file(path) as data:
+        return next((format for format, signature in _FORMATS.items() if re.match(signature, data[:512])), None)
 
 
 def wrong_kind(path: Path, data: mmap.mmap, expected: str) -> FileError:

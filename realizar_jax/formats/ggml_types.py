@@ -1,5 +1,6 @@
 """Every tensor type that a GGUF file can name, whether or not we compute with it."""
 
+import math
 from typing import NamedTuple
 
 
@@ -7,6 +8,10 @@ class GgmlType(NamedTuple):
     name: str
     block: int
     block_bytes: int
+
+    def nbytes(self, shape: tuple[int, ...]) -> int | None:
+        """The size of a tensor, or None if its rows are not whole blocks."""
+        return None if math.prod(shape[-1:]) % self.block else math.prod(shape) // self.block * self.block_bytes
 
 
 # The missing ids are retired.
@@ -46,3 +51,4 @@ GGML_TYPES = {
     40: GgmlType("NVFP4", 64, 36),
     41: GgmlType("Q1_0", 128, 18),
 }
+GGML_IDS = {kind.name: type_id for type_id, kind in GGML_TYPES.items()}

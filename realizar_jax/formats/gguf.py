@@ -1,20 +1,18 @@
-"""GGUF files: metadata and memory-mapped tensors. Only the header is read."""
+"""GGUF files: metadata and memory-mapped tensors. Only the header is read, and writing holds one tensor."""
 
-import itertools
-import math
 import re
 import struct
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from realizar_jax.errors import FileError, UnsupportedError
+from realizar_jax.errors import FileError, InputError, UnsupportedError
 from realizar_jax.formats.files import map_file, wrong_kind
-from realizar_jax.formats.ggml_types import GGML_TYPES
-from realizar_jax.formats.tensor import Tensor
+from realizar_jax.formats.ggml_types import GGML_IDS, GGML_TYPES
+from realizar_jax.formats.tensor import Contents, PendingTensor, Tensor, check_apart, check_writable
 
 MAX_HEADER_BYTES = 256 << 20
 MAX_ENTRIES = 1 << 16
@@ -24,21 +22,16 @@ MAX_STRINGS = 1 << 22
 MAX_NESTING = 4
 MAX_DIMENSIONS = 4
 
-_U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
+_DEFAULT_ALIGNMENT = 32
+_NAME_BYTES = 63  # llama.cpp refuses longer names
 _NUMBERS = {kind: struct.Struct(f"<{code}") for kind, code in zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True)}
+_KINDS = {np.dtype(layout.format): kind for kind, layout in _NUMBERS.items()}
 _STRING, _ARRAY = 8, 9
+_U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
 _PART_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class GgufFile:
-    metadata: dict[str, Any]
-    """Arrays of strings are lists, and arrays of numbers are NumPy arrays."""
-    tensors: dict[str, Tensor]
-    paths: tuple[Path, ...]
-
-
-def read_gguf(path: Path) -> GgufFile:
+def read_gguf(path: Path) -> Contents:
     """Read a file, or all the parts of a split file given any one of them."""
     path = Path(path)
     given = _read_part(path)
@@ -55,7 +48,32 @@ def read_gguf(path: Path) -> GgufFile:
     tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
     if len(tensors) != sum(len(part.tensors) for part in parts):
         raise FileError(f"the parts of {path} hold the same tensor twice")
-    return GgufFile(parts[0].metadata, tensors, paths)
+    return Contents(parts[0].metadata, tensors, paths)
+
+
+def write_gguf(file: BinaryIO, metadata: Mapping[str, Any], tensors: Sequence[PendingTensor]) -> None:
+    """Metadata holds strings, lists of strings, NumPy scalars and vectors, and Python's numbers.
+
+    A float is stored in 32 bits, and so is an integer that fits, unsigned unless it is negative.
+    """
+    check_writable("GGUF", tensors, GGML_IDS, rank=MAX_DIMENSIONS, name_bytes=_NAME_BYTES)
+    alignment = int(metadata.get("general.alignment", _DEFAULT_ALIGNMENT))
+    sizes = [_size(tensor) for tensor in tensors]
+
+    header = bytearray(b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(metadata)))
+    for key, value in metadata.items():
+        header += _packed_string(key) + _packed_value(key, value)
+    offset = 0
+    for tensor, size in zip(tensors, sizes, strict=True):
+        rank = len(tensor.shape)
+        header += _packed_string(tensor.name)
+        header += struct.pack(f"<I{rank}QIQ", rank, *tensor.shape[::-1], GGML_IDS[tensor.type], offset)
+        offset += size + -size % alignment
+
+    file.write(header + bytes(-len(header) % alignment))
+    for tensor, size in zip(tensors, sizes, strict=True):
+        file.write(tensor.checked_bytes(size))
+        file.write(bytes(-size % alignment))
 
 
 def part_names(name: str) -> list[str]:
@@ -67,7 +85,7 @@ def part_names(name: str) -> list[str]:
     return [f"{stem}-{part:05}-of-{count}{suffix}" for part in range(1, int(count) + 1)]
 
 
-def _read_part(path: Path) -> GgufFile:
+def _read_part(path: Path) -> Contents:
     header = _Header(path)
     header.check_version()
     tensor_count, key_count = header.number(_U64), header.number(_U64)
@@ -82,7 +100,7 @@ def _read_part(path: Path) -> GgufFile:
         metadata[key] = header.value(header.number(_U32))
     table = [header.tensor_entry() for _ in range(tensor_count)]
 
-    alignment = metadata.get("general.alignment", 32)
+    alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise header.damaged("general.alignment is not a power of two")
     start = header.position + -header.position % alignment
@@ -96,11 +114,8 @@ def _read_part(path: Path) -> GgufFile:
         if (end := start + offset + nbytes) > len(header.data):
             raise FileError(f"{path} is truncated: {name!r} ends at byte {end:,} of {len(header.data):,}")
         tensors[name] = Tensor(type_name, shape, nbytes, start + offset, header.data)
-    in_order = sorted(tensors, key=lambda name: (tensors[name].offset, tensors[name].nbytes))
-    for first, second in itertools.pairwise(in_order):
-        if tensors[first].offset + tensors[first].nbytes > tensors[second].offset:
-            raise header.damaged(f"the tensors {first!r} and {second!r} overlap")
-    return GgufFile(metadata, tensors, (path,))
+    check_apart(path, tensors)
+    return Contents(metadata, tensors, (path,))
 
 
 class _Header:
@@ -167,9 +182,9 @@ class _Header:
         if type_id not in GGML_TYPES:
             raise UnsupportedError(f"{self.path}: the tensor {name!r} has the unknown type id {type_id}")
         kind = GGML_TYPES[type_id]
-        if math.prod(shape[-1:]) % kind.block:
+        if (nbytes := kind.nbytes(shape)) is None:
             raise self.damaged(f"the rows of {name!r} {shape} are not whole {kind.name} blocks of {kind.block}")
-        return name, kind.name, shape, math.prod(shape) // kind.block * kind.block_bytes, offset
+        return name, kind.name, shape, nbytes, offset
 
     def _layout(self, kind: int) -> struct.Struct:
         if kind not in _NUMBERS:
@@ -185,3 +200,37 @@ class _Header:
         if self.position > len(self.data):
             raise FileError(f"{self.path} is truncated or damaged: its header runs past its {len(self.data):,} bytes")
         raise FileError(f"{self.path} has a header over the limit of {MAX_HEADER_BYTES:,} bytes")
+
+
+def _size(tensor: PendingTensor) -> int:
+    size = GGML_TYPES[GGML_IDS[tensor.type]].nbytes(tensor.shape)
+    if size is None:
+        raise InputError(f"the rows of {tensor.name!r} {tensor.shape} are not whole {tensor.type} blocks")
+    return size
+
+
+def _packed_string(text: str) -> bytes:
+    encoded = text.encode()
+    return len(encoded).to_bytes(8, "little") + encoded
+
+
+def _packed_value(key: str, value: Any) -> bytes:
+    """A value, after the id of its type."""
+    match value:
+        case str():
+            return struct.pack("<I", _STRING) + _packed_string(value)
+        case list() if all(isinstance(item, str) for item in value):
+            return struct.pack("<IIQ", _ARRAY, _STRING, len(value)) + b"".join(map(_packed_string, value))
+        case np.ndarray(ndim=1) if value.dtype in _KINDS:
+            return struct.pack("<IIQ", _ARRAY, _KINDS[value.dtype], len(value)) + value.tobytes()
+        case np.generic() if value.dtype in _KINDS:
+            return struct.pack("<I", _KINDS[value.dtype]) + value.tobytes()
+        case bool():
+            return _packed_value(key, np.bool_(value))
+        case float():
+            return _packed_value(key, np.float32(value))
+        case int():
+            for dtype in (np.uint32, np.int32, np.uint64, np.int64):
+                if np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+                    return _packed_value(key, dtype(value))
+    raise InputError(f"GGUF metadata cannot hold the {type(value).__name__} given for {key!r}")

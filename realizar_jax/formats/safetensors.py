@@ -1,14 +1,16 @@
-"""SafeTensors files, single or sharded, as memory-mapped tensors. Only the headers are read."""
+"""SafeTensors files, single or sharded, as memory-mapped tensors, and a writer. Only the headers are read."""
 
+import json
 import math
 import mmap
+from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, BinaryIO
 
 from realizar_jax.errors import FileError, UnsupportedError
 from realizar_jax.formats.files import map_file, wrong_kind
 from realizar_jax.formats.json_file import MAX_JSON_BYTES, parse_object, read_json
-from realizar_jax.formats.tensor import Tensor
+from realizar_jax.formats.tensor import PendingTensor, Tensor, check_writable
 
 MAX_DIMENSIONS = 8
 
@@ -77,6 +79,23 @@ def read_shards(folder: Path, shards: dict[str, list[str]]) -> dict[str, Tensor]
             raise FileError(f"{folder / shard} holds the tensor {min(extra)!r}, which the index does not list in it")
         tensors |= found
     return tensors
+
+
+def write_safetensors(file: BinaryIO, tensors: Sequence[PendingTensor]) -> None:
+    check_writable("SafeTensors", tensors, _BITS, rank=MAX_DIMENSIONS)
+    # The format allows no padding between tensors, so the widest types go first to keep every one aligned.
+    tensors = sorted(tensors, key=lambda tensor: -_BITS[tensor.type])
+    sizes = [math.prod(tensor.shape) * _BITS[tensor.type] // 8 for tensor in tensors]
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}  # transformers looks for this
+    offset = 0
+    for tensor, size in zip(tensors, sizes, strict=True):
+        header[tensor.name] = {"dtype": tensor.type, "shape": tensor.shape, "data_offsets": (offset, offset + size)}
+        offset += size
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for tensor, size in zip(tensors, sizes, strict=True):
+        file.write(tensor.checked_bytes(size))
 
 
 def _stays_inside(name: str) -> bool:
