@@ -1,5 +1,6 @@
 """What a source such as "owner/name:Q4_K_M" or a path refers to, and which of its files holds the weights."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -7,14 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from realizar_jax.errors import FileError, InputError, UnsupportedError
-from realizar_jax.formats.gguf import part_names
-from realizar_jax.formats.safetensors import read_index
+from realizar_jax.formats.apr import read_apr
+from realizar_jax.formats.files import Format, format_by_content
+from realizar_jax.formats.gguf import part_names, read_gguf
+from realizar_jax.formats.safetensors import read_index, read_safetensors, read_shards
+from realizar_jax.formats.tensor import Contents
 
 INDEX = "model.safetensors.index.json"
 
 _HUB_PREFIX = "hf://"
 _HUB_ID = re.compile(r"(\w[\w.-]*)/\w[\w.-]*", re.ASCII)
-_FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin")
+_FORMATS: dict[str, Format] = {".gguf": "gguf", ".apr": "apr", ".safetensors": "safetensors"}
+_FILE_SUFFIXES = (*_FORMATS, ".json", ".bin")
 _QUANT = re.compile(r"(?<![A-Z\d])((?:UD-)?[IT]?Q\d(?:_[A-Z\d]{1,3})*|(?:BF|FP?)(?:16|32)|MXFP4(?:_MOE)?)(?![A-Z\d])")
 
 
@@ -27,12 +32,27 @@ class Source:
     fetch: Callable[[Iterable[str]], Path]
     """Makes these files local, and returns the folder that their names are relative to."""
     entry: str | None
-    """The GGUF file, SafeTensors file or index to load. None if there is no such file."""
+    """The file of weights, or the index of SafeTensors shards. None if there is no such file."""
+    format: Format | None
+    """The entry's, by its content if it is local, and otherwise by its name."""
 
     @property
     def gguf(self) -> str | None:
-        """The entry, if it is to be read as GGUF. That includes files with no suffix, as Ollama stores them."""
-        return None if self.entry is None or self.entry == INDEX or _is_safetensors(self.entry) else self.entry
+        return self.entry if self.format == "gguf" else None
+
+    def contents(self) -> Contents:
+        """The entry's metadata and tensors, with those of its other parts or shards, fetched if need be."""
+        if self.entry is None:
+            raise self.no_weights()
+        if self.format == "gguf":
+            return read_gguf(self.fetch(part_names(self.entry)) / self.entry)
+        path = self.fetch([self.entry]) / self.entry
+        if self.format == "apr":
+            return read_apr(path)
+        if self.entry != INDEX:
+            return Contents({}, read_safetensors(path), (path,))
+        shards = read_index(path)
+        return Contents({}, read_shards(self.fetch(shards), shards), tuple(path.parent / shard for shard in shards))
 
     def fetch_present(self, names: Iterable[str]) -> Path:
         return self.fetch(name for name in names if name in self.names)
@@ -40,7 +60,7 @@ class Source:
     def no_weights(self) -> FileError | UnsupportedError:
         if pickles := sorted(name for name in self.names if re.fullmatch(r"pytorch_model.*\.bin|.*\.pth?", name)):
             return UnsupportedError(f"{self.label} has only PyTorch pickles ({pickles[0]}); convert to SafeTensors")
-        return FileError(f"{self.label} has no .gguf file, model.safetensors or {INDEX}")
+        return FileError(f"{self.label} has no .gguf file, .apr file, model.safetensors or {INDEX}")
 
 
 def resolve(source: str | os.PathLike[str]) -> Source:
@@ -75,13 +95,15 @@ def _from_file(path: Path) -> Source:
     if path.name in ("config.json", "tokenizer.json"):
         return _from_folder(path.parent, "")
     names = [other.name for other in path.parent.iterdir()]
-    is_shard = _is_safetensors(path.name) and INDEX in names and path.name in read_index(path.with_name(INDEX))
-    return Source(str(path.parent.absolute()), names, lambda _: path.parent, INDEX if is_shard else path.name)
+    format = _local_format(path)
+    is_shard = format == "safetensors" and INDEX in names and path.name in read_index(path.with_name(INDEX))
+    return Source(str(path.parent.absolute()), names, lambda _: path.parent, INDEX if is_shard else path.name, format)
 
 
 def _from_folder(folder: Path, quant: str) -> Source:
     names = [path.name for path in folder.iterdir()]
-    return Source(str(folder), names, lambda _: folder, _choose(str(folder), names, quant))
+    entry = _choose(str(folder), names, quant)
+    return Source(str(folder), names, lambda _: folder, entry, _local_format(folder / entry) if entry else None)
 
 
 def _from_hub(repo_id: str, quant: str) -> Source:
@@ -89,22 +111,36 @@ def _from_hub(repo_id: str, quant: str) -> Source:
 
     repository = Repository(repo_id)
     label = f"the downloaded copy of {repo_id} (the hub cannot be reached)" if repository.offline else repo_id
-    return Source(label, repository.names, repository.fetch, _choose(label, repository.names, quant))
+    entry = _choose(label, repository.names, quant)
+    return Source(label, repository.names, repository.fetch, entry, _format_by_name(entry) if entry else None)
+
+
+def _local_format(path: Path) -> Format:
+    """A file that shows no format goes to the reader that its name suggests, which will say what is wrong with it."""
+    with contextlib.suppress(FileError):
+        if format := format_by_content(path):
+            return format
+    return _format_by_name(path.name) or "gguf"
+
+
+def _format_by_name(name: str) -> Format | None:
+    return "safetensors" if name == INDEX else _FORMATS.get(PurePosixPath(name).suffix.lower())
 
 
 def _choose(label: str, names: Collection[str], quant: str) -> str | None:
-    """SafeTensors in the order that transformers looks for them, unless a quantisation is asked for; then GGUF."""
+    """SafeTensors in the order that transformers looks for them, unless a quantisation is asked for; then GGUF, APR."""
     visible = sorted(name for name in names if not PurePosixPath(name).name.startswith("."))
     if not quant:
         for name in ("model.safetensors", INDEX):
             if name in names:
                 return name
-        others = [name for name in visible if _is_safetensors(name) and "/" not in name]
+        others = [name for name in visible if _format_by_name(name) == "safetensors" and "/" not in name]
         if len(others) == 1 and "config.json" in names:
             return others[0]
 
-    quants = {name: _quant_of(name) for name in visible if _is_gguf_model(name)}
+    quants = {name: _quant_of(name) for name in visible if _is_model_file(name)}
     matches = [name for name in quants if not quant or quant.upper() in (quants[name].upper(), name.upper())]
+    matches = [name for name in matches if _format_by_name(name) == "gguf"] or matches
     if len(matches) == 1:
         return matches[0]
     if not quant and not matches:
@@ -112,19 +148,15 @@ def _choose(label: str, names: Collection[str], quant: str) -> str | None:
     labels = list(quants.values())
     choices = ", ".join(sorted(short if labels.count(short) == 1 else name for name, short in quants.items()))
     if matches:
-        raise FileError(f"{label} has several GGUF files; after a colon, name one of: {choices}")
-    raise FileError(f"{label} has no GGUF file for {quant}; it has: {choices or 'none'}")
+        raise FileError(f"{label} has several model files; after a colon, name one of: {choices}")
+    raise FileError(f"{label} has no GGUF or APR file for {quant}; it has: {choices or 'none'}")
 
 
-def _is_safetensors(name: str) -> bool:
-    return name.lower().endswith(".safetensors")
-
-
-def _is_gguf_model(name: str) -> bool:
+def _is_model_file(name: str) -> bool:
     """Vision projectors, importance matrices and later parts of a split file sit beside models, and are none."""
     lower = name.lower()
     accessory = "mmproj" in lower or ("imatrix" in lower and _quant_of(name) == name)
-    return lower.endswith(".gguf") and not accessory and part_names(name)[0] == name
+    return _format_by_name(name) in ("gguf", "apr") and not accessory and part_names(name)[0] == name
 
 
 def _quant_of(name: str) -> str:

@@ -83,7 +83,7 @@ def test_local_forms(tmp_path, monkeypatch):
         ([], "has no .gguf file"),
         (["config.json", "pytorch_model.bin"], "only PyTorch pickles"),
         (["model.safetensors"], "no config.json beside"),
-        (["m-Q4_0.gguf", "m-Q8_0.gguf"], "several GGUF files.*Q4_0, Q8_0"),
+        (["m-Q4_0.gguf", "m-Q8_0.gguf"], "several model files.*Q4_0, Q8_0"),
     ],
 )
 def test_folders_without_one_model(tmp_path, names, message):
@@ -137,7 +137,7 @@ def test_quantisations_match_exactly(hub):
     touch(hub.remote, *QUANTS.values(), "Q8_0/M-Q8_0-00002-of-00002.gguf", "mmproj-F16.gguf", "imatrix.gguf")
     assert {quant: resolve(f"{REPO}:{quant}").entry for quant in QUANTS} == QUANTS
     listing = ", ".join(sorted(quant if quant.endswith(".gguf") else quant.upper() for quant in QUANTS))
-    for suffix, fault in ((":Q4", "no GGUF file for Q4"), (":Q6_K", "several"), ("", "several")):
+    for suffix, fault in ((":Q4", "no GGUF or APR file for Q4"), (":Q6_K", "several"), ("", "several")):
         with pytest.raises(rj.FileError, match=f"{fault}.*: {listing}$"):
             rj.load(REPO + suffix)
     assert hub.downloaded == []
@@ -152,7 +152,7 @@ def test_only_the_chosen_gguf_is_fetched_and_it_loads_offline(hub):
 
     hub.failure = ConnectionError("no route")
     assert rj.load(f"{REPO}:Q8_0").config == online.config
-    with pytest.raises(rj.FileError, match=r"hub cannot be reached.*no GGUF file for Q4_0; it has: Q8_0"):
+    with pytest.raises(rj.FileError, match=r"hub cannot be reached.*no GGUF or APR file for Q4_0; it has: Q8_0"):
         rj.load(f"{REPO}:Q4_0")
 
 
