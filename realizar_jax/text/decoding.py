@@ -6,12 +6,11 @@ import operator
 import re
 
 import tokenizers
-from tokenizers import decoders
 
 from realizar_jax.errors import InputError, UnsupportedError
+from realizar_jax.text.backends import SPACE_MARK
 
-SPACE_MARK = "▁"
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies write a visible Latin-1 byte as itself, and the others in order from U+0100.
 _VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -19,12 +18,6 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE_BYTES)))
 }
 _KNOWN_STEPS = {"ByteLevel", "ByteFallback", "Fuse", "Metaspace", "Replace", "Strip"}
-
-
-def sentencepiece_decoder(space_prefix: bool) -> decoders.Decoder:
-    """How `tokenizers` describes the spelling of a SentencePiece vocabulary."""
-    steps = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
-    return decoders.Sequence([*steps, decoders.Strip(" ", left=int(space_prefix))])
 
 
 class Vocabulary:
@@ -64,7 +57,7 @@ class Vocabulary:
             if added or not all(letter in _BYTE_OF_LETTER for letter in piece):
                 return piece.encode()
             return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
-        if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(piece)):
+        if self._byte_fallback and (byte := BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         return piece.replace(SPACE_MARK, " ").encode()
 

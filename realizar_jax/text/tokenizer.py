@@ -1,11 +1,13 @@
 """The one tokenizer class, whichever file it came from."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import tokenizers
 
 from realizar_jax.errors import InputError
+from realizar_jax.text.backends import refusing
 from realizar_jax.text.decoding import StreamDecoder, Vocabulary
 
 Messages = Sequence[Mapping[str, Any]]
@@ -19,6 +21,7 @@ class Tokenizer:
         special_tokens: the spellings that templates use, by name (`bos_token`, `eos_token`, ...).
         chat_templates: Jinja sources by name. `default` is used, or `tool_use` for a chat with tools.
         vocab_size: the rows of the model's embedding, where that is padded past the last token.
+        gguf_keys: the GGUF metadata that it was built from, which saving then writes unchanged.
     """
 
     def __init__(
@@ -28,6 +31,7 @@ class Tokenizer:
         special_tokens: Mapping[str, str] | None = None,
         chat_templates: Mapping[str, str] | None = None,
         vocab_size: int = 0,
+        gguf_keys: Mapping[str, Any] | None = None,
     ) -> None:
         backend.no_padding()
         backend.no_truncation()
@@ -36,6 +40,10 @@ class Tokenizer:
         self._vocabulary = Vocabulary(backend, vocab_size)
         self._special_tokens = dict(special_tokens or {})
         self._chat_templates = dict(chat_templates or {})
+        self._gguf_keys = dict(gguf_keys or {})
+        # Each raises on what a damaged file can hold: a template that is not text, and a BOS that is not a token.
+        "".join([*self._chat_templates, *self._chat_templates.values()]).encode()
+        self.pieces(self.encode(""))
 
     def __repr__(self) -> str:
         return f"Tokenizer({self.vocab_size} ids, {'a' if self.chat_template else 'no'} chat template)"
@@ -49,6 +57,25 @@ class Tokenizer:
     def chat_template(self) -> str | None:
         """The Jinja source of the chat template, if the model has one."""
         return self._chat_templates.get("default") or None
+
+    @property
+    def chat_templates(self) -> Mapping[str, str]:
+        """The Jinja source of every chat template, by name."""
+        return MappingProxyType(self._chat_templates)
+
+    @property
+    def special_tokens(self) -> Mapping[str, str]:
+        """The spellings of `bos_token`, `eos_token` and the others that the model names."""
+        return MappingProxyType(self._special_tokens)
+
+    @property
+    def gguf_keys(self) -> Mapping[str, Any]:
+        """The metadata of a tokenizer from a GGUF or APR file. For any other it is empty."""
+        return MappingProxyType(self._gguf_keys)
+
+    def to_json(self) -> str:
+        """The content of a tokenizer.json."""
+        return self._backend.to_str()
 
     def encode(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
         """The ids of `text`.
@@ -80,12 +107,21 @@ class Tokenizer:
             decoder.push(token)
         return decoder
 
-    def render(self, messages: Messages, *, add_generation_prompt: bool = True, **options: Any) -> str:
-        """The prompt for a chat. `options`, such as `tools` or `enable_thinking`, go to the template."""
+    def render(
+        self, messages: Messages, *, add_generation_prompt: bool = True, template: str | None = None, **options: Any
+    ) -> str:
+        """The prompt for a chat, by the usual template or the one named `template`.
+
+        `options`, such as `tools`, `documents` or `enable_thinking`, go to the template.
+        """
         from realizar_jax.text.templates import render_chat
 
         source = self.chat_template
-        if options.get("tools") is not None:
+        if template is not None:
+            if template not in self._chat_templates:
+                raise InputError(f"this model has no chat template {template!r}; it has {list(self._chat_templates)}")
+            source = self._chat_templates[template]
+        elif options.get("tools") is not None:
             source = self._chat_templates.get("tool_use", source)
         if source is None:
             raise InputError("this model has no chat template: give it plain text instead of messages")
@@ -105,7 +141,8 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode at character {error.start}") from None
         backend = self._backend if parse_special else self._literal_backend
-        encoding = backend.encode(text, add_special_tokens=add_special)
+        with refusing("the tokenizer is damaged, and cannot encode the text"):
+            encoding = backend.encode(text, add_special_tokens=add_special)
         doubled_bos = encoding.special_tokens_mask[:2] == [1, 0] and len(set(encoding.ids[:2])) == 1
         return encoding, int(doubled_bos)
 
