@@ -5,7 +5,6 @@ A file is a header, the metadata, an index and the tensors, each padded to 64 by
 
 import json
 import math
-import mmap
 import struct
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,15 +14,15 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from realizar_jax.errors import FileError, InputError, UnsupportedError
-from realizar_jax.formats.files import map_file, wrong_kind
+from realizar_jax.formats.files import Bytes, Opener, map_file, wrong_kind
 from realizar_jax.formats.ggml_types import GGML_IDS, GGML_TYPES
 from realizar_jax.formats.json_file import MAX_JSON_BYTES, parse_object
 from realizar_jax.formats.tensor import Contents, PendingTensor, Tensor, check_apart, check_writable
 
-MAGIC = b"APR\0"
 MAX_TENSORS = 1 << 16
 MAX_DIMENSIONS = 8
 
+_MAGIC = b"APR\0"
 _ALIGNMENT = 64
 _NAME_BYTES = 256  # aprender cuts longer names
 _HEADER = struct.Struct("<4sBBHIQIQQI20s")
@@ -84,12 +83,12 @@ class _Entry(NamedTuple):
     nbytes: int
 
 
-def read_apr(path: Path, *, verify: bool = False) -> Contents:
+def read_apr(path: Path, open: Opener = map_file, *, verify: bool = False) -> Contents:
     """Only the header is read, unless `verify` asks to check the whole file against its footer, where it has one.
 
     Metadata that is null is left out, and so is an output head of no bytes, which stands for a tied one.
     """
-    data = map_file(path)
+    data = open(path)
     header = _read_header(path, data)
     metadata = _read_metadata(path, data, header)
     entries = _read_index(path, data, header)
@@ -97,7 +96,7 @@ def read_apr(path: Path, *, verify: bool = False) -> Contents:
     end = header.data_start + max((entry.offset + _padded(entry.nbytes) for entry in entries), default=0)
     if len(data) < end or end < len(data) < end + _FOOTER_BYTES:
         raise FileError(f"{path} is truncated or damaged: it has {len(data):,} bytes, and its tensors end at {end:,}")
-    if verify and len(data) > end and _footer(zlib.crc32(memoryview(data)[:end])) != data[end : end + _FOOTER_BYTES]:
+    if verify and len(data) > end and not _matches_footer(data, end):
         raise FileError(f"{path} is damaged: its bytes do not match the checksum in its footer")
 
     tensors: dict[str, Tensor] = {}
@@ -141,7 +140,7 @@ def _sections(metadata: Mapping[str, Any], tensors: Sequence[PendingTensor]) -> 
 
     index_start = _HEADER.size + _padded(len(text))
     data_start = index_start + _padded(len(index))
-    header = _Header(MAGIC, 2, 0, _ROW_MAJOR, len(tensors), _HEADER.size, len(text), index_start, data_start)
+    header = _Header(_MAGIC, 2, 0, _ROW_MAJOR, len(tensors), _HEADER.size, len(text), index_start, data_start)
     yield from (_HEADER.pack(*header._replace(checksum=header.true_checksum())), text, index)
     for tensor, entry in zip(tensors, entries, strict=True):
         yield tensor.checked_bytes(entry.nbytes)
@@ -159,8 +158,8 @@ def _packed_entry(entry: _Entry) -> bytes:
     return struct.pack(layout, len(name), name, entry.type_id, rank, *entry.shape, entry.offset, entry.nbytes)
 
 
-def _read_header(path: Path, data: mmap.mmap) -> _Header:
-    if data[:4] != MAGIC:
+def _read_header(path: Path, data: Bytes) -> _Header:
+    if data[:4] != _MAGIC:
         raise wrong_kind(path, data, "an APR v2 file")
     if len(data) < _HEADER.size:
         raise FileError(f"{path} is truncated: its header runs past its {len(data):,} bytes")
@@ -186,7 +185,7 @@ def _read_header(path: Path, data: mmap.mmap) -> _Header:
     return header
 
 
-def _read_metadata(path: Path, data: mmap.mmap, header: _Header) -> dict[str, Any]:
+def _read_metadata(path: Path, data: Bytes, header: _Header) -> dict[str, Any]:
     try:
         metadata = parse_object(data[header.metadata_start : header.metadata_start + header.metadata_bytes])
     except ValueError as error:
@@ -196,7 +195,7 @@ def _read_metadata(path: Path, data: mmap.mmap, header: _Header) -> dict[str, An
     return {key: value for key, value in metadata.items() if value is not None}
 
 
-def _read_index(path: Path, data: mmap.mmap, header: _Header) -> list[_Entry]:
+def _read_index(path: Path, data: Bytes, header: _Header) -> list[_Entry]:
     index, position = data[header.index_start : header.data_start], 0
 
     def take(layout: str) -> tuple[Any, ...]:
@@ -251,6 +250,13 @@ def _sizes(type_name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _padded(size: int, multiple: int = _ALIGNMENT) -> int:
     return size + -size % multiple
+
+
+def _matches_footer(data: Bytes, end: int) -> bool:
+    checksum, step = 0, 1 << 20
+    for start in range(0, end, step):
+        checksum = zlib.crc32(data[start : min(start + step, end)], checksum)
+    return data[end : end + _FOOTER_BYTES] == _footer(checksum)
 
 
 def _footer(checksum: int) -> bytes:

@@ -2,8 +2,9 @@
 
 import mmap
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 from realizar_jax.errors import FileError
 
@@ -25,6 +26,16 @@ _SIGNATURES = {
 }
 
 
+class Bytes(Protocol):
+    """All that the readers ask of a file, so that one on the hub can stand in for a mapped one."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, span: slice, /) -> bytes: ...
+
+
+Opener = Callable[[Path], Bytes]
+
+
 def map_file(path: Path) -> mmap.mmap:
     """The file's bytes, read-only. The mapping lasts as long as anything refers to it."""
     try:
@@ -43,7 +54,7 @@ def format_by_content(path: Path) -> Format | None:
         return next((format for format, signature in _FORMATS.items() if re.match(signature, data[:512])), None)
 
 
-def wrong_kind(path: Path, data: mmap.mmap, expected: str) -> FileError:
+def wrong_kind(path: Path, data: Bytes, expected: str) -> FileError:
     """The error for a file that is not `expected`, naming what it is if its first bytes tell."""
     for signature, kind in _SIGNATURES.items():
         if re.match(signature, data[:512]):

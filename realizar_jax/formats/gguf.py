@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from realizar_jax.errors import FileError, InputError, UnsupportedError
-from realizar_jax.formats.files import map_file, wrong_kind
+from realizar_jax.formats.files import Bytes, Opener, map_file, wrong_kind
 from realizar_jax.formats.ggml_types import GGML_IDS, GGML_TYPES
 from realizar_jax.formats.tensor import Contents, PendingTensor, Tensor, check_apart, check_writable
 
@@ -23,6 +23,7 @@ MAX_NESTING = 4
 MAX_DIMENSIONS = 4
 
 _DEFAULT_ALIGNMENT = 32
+_READ_AHEAD = 1 << 20
 _NAME_BYTES = 63  # llama.cpp refuses longer names
 _NUMBERS = {kind: struct.Struct(f"<{code}") for kind, code in zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True)}
 _KINDS = {np.dtype(layout.format): kind for kind, layout in _NUMBERS.items()}
@@ -31,10 +32,10 @@ _U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
 _PART_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
-def read_gguf(path: Path) -> Contents:
+def read_gguf(path: Path, open: Opener = map_file) -> Contents:
     """Read a file, or all the parts of a split file given any one of them."""
     path = Path(path)
-    given = _read_part(path)
+    given = _read_part(path, open(path))
     count = given.metadata.get("split.count", 1)
     if type(count) is not int:
         raise FileError(f"{path} is damaged: split.count is not an integer")
@@ -44,10 +45,14 @@ def read_gguf(path: Path) -> Contents:
     paths = tuple(path.with_name(name) for name in part_names(path.name))
     if len(paths) != count:
         raise FileError(f"{path} is one of {count} parts, which must be named like NAME-00001-of-{count:05}.gguf")
-    parts = [given if other == path else _read_part(other) for other in paths]
+    parts = [given if other == path else _read_part(other, open(other)) for other in paths]
     tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
     if len(tensors) != sum(len(part.tensors) for part in parts):
         raise FileError(f"the parts of {path} hold the same tensor twice")
+    for number, part in enumerate(parts):
+        for key, found in (("split.no", number), ("split.count", count), ("split.tensors.count", len(tensors))):
+            if type(claimed := part.metadata.get(key, found)) is not int or claimed != found:
+                raise FileError(f"{paths[number]} does not belong with the other parts: its {key} is not {found}")
     return Contents(parts[0].metadata, tensors, paths)
 
 
@@ -85,8 +90,8 @@ def part_names(name: str) -> list[str]:
     return [f"{stem}-{part:05}-of-{count}{suffix}" for part in range(1, int(count) + 1)]
 
 
-def _read_part(path: Path) -> Contents:
-    header = _Header(path)
+def _read_part(path: Path, data: Bytes) -> Contents:
+    header = _Header(path, data)
     header.check_version()
     tensor_count, key_count = header.number(_U64), header.number(_U64)
     header.check_count("tensors", tensor_count, least_bytes=24, limit=MAX_ENTRIES)
@@ -111,9 +116,9 @@ def _read_part(path: Path) -> Contents:
             raise header.damaged(f"the tensor {name!r} appears twice")
         if offset % alignment:
             raise header.damaged(f"the tensor {name!r} is not aligned to {alignment} bytes")
-        if (end := start + offset + nbytes) > len(header.data):
-            raise FileError(f"{path} is truncated: {name!r} ends at byte {end:,} of {len(header.data):,}")
-        tensors[name] = Tensor(type_name, shape, nbytes, start + offset, header.data)
+        if (end := start + offset + nbytes) > len(data):
+            raise FileError(f"{path} is truncated: {name!r} ends at byte {end:,} of {len(data):,}")
+        tensors[name] = Tensor(type_name, shape, nbytes, start + offset, data)
     check_apart(path, tensors)
     return Contents(metadata, tensors, (path,))
 
@@ -121,11 +126,11 @@ def _read_part(path: Path) -> Contents:
 class _Header:
     """A cursor that checks each length and count against the file's size before acting on it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, data: Bytes) -> None:
         self.path = path
-        self.data = map_file(path)
+        self.data = data
         self.position = 0
-        self._end = min(len(self.data), MAX_HEADER_BYTES)
+        self._head = b""  # as much of the file as has been read
         self._seen: Counter[str] = Counter()
 
     def damaged(self, fault: str) -> FileError:
@@ -134,7 +139,7 @@ class _Header:
     def check_version(self) -> None:
         if self.data[:4] != b"GGUF":
             raise wrong_kind(self.path, self.data, "a GGUF file")
-        self._advance(4)
+        self._take(4)
         version = self.number(_U32)
         if version and not version & 0xFFFF:
             raise UnsupportedError(f"{self.path} is a big-endian GGUF file; only little-endian files are supported")
@@ -149,11 +154,25 @@ class _Header:
             raise FileError(f"{self.path} is over the limit of {limit:,} {what}")
 
     def number(self, layout: struct.Struct) -> Any:
-        return layout.unpack_from(self.data, self._advance(layout.size))[0]
+        return layout.unpack(self._take(layout.size))[0]
 
     def string(self) -> str:
-        start = self._advance(self.number(_U64))
-        return self.data[start : self.position].decode(errors="replace")
+        return self._take(self.number(_U64)).decode(errors="replace")
+
+    def strings(self, count: int) -> list[str]:
+        """A vocabulary has some 300,000, so those that have been read already skip the calls of `string`."""
+        strings, length_at = [], _U64.unpack_from
+        head, end, safe = self._head, self.position, len(self._head) - 8
+        for _ in range(count):
+            start = end + 8
+            if end <= safe and (end := start + length_at(head, end)[0]) <= safe:
+                strings.append(head[start:end].decode("utf-8", "replace"))
+            else:
+                self.position = start - 8
+                strings.append(self.string())
+                head, end, safe = self._head, self.position, len(self._head) - 8
+        self.position = end
+        return strings
 
     def value(self, kind: int, depth: int = 0) -> Any:
         if kind == _STRING:
@@ -165,12 +184,12 @@ class _Header:
         kind, count = self.number(_U32), self.number(_U64)
         if kind == _STRING:
             self.check_count("strings", count, least_bytes=8, limit=MAX_STRINGS)
-            return [self.string() for _ in range(count)]
+            return self.strings(count)
         if kind == _ARRAY:
             self.check_count("nested arrays", count, least_bytes=12, limit=MAX_ENTRIES)
             return [self.value(kind, depth + 1) for _ in range(count)]
         layout = self._layout(kind)
-        return np.frombuffer(self.data, layout.format, count, self._advance(count * layout.size)).copy()
+        return np.frombuffer(self._take(count * layout.size), layout.format).copy()
 
     def tensor_entry(self) -> tuple[str, str, tuple[int, ...], int, int]:
         """A tensor's name, type, shape, size in bytes and offset in the data section."""
@@ -191,15 +210,20 @@ class _Header:
             raise self.damaged(f"a metadata value has the unknown type id {kind}")
         return _NUMBERS[kind]
 
-    def _advance(self, size: int) -> int:
-        """Step over `size` bytes and return where they start."""
+    def _take(self, size: int) -> bytes:
         start = self.position
         self.position += size
-        if self.position <= self._end:
-            return start
+        if self.position > len(self._head):
+            self._read_on()
+        return self._head[start : self.position]
+
+    def _read_on(self) -> None:
         if self.position > len(self.data):
             raise FileError(f"{self.path} is truncated or damaged: its header runs past its {len(self.data):,} bytes")
-        raise FileError(f"{self.path} has a header over the limit of {MAX_HEADER_BYTES:,} bytes")
+        if self.position > MAX_HEADER_BYTES:
+            raise FileError(f"{self.path} has a header over the limit of {MAX_HEADER_BYTES:,} bytes")
+        wanted = self.position + max(self.position // 2, _READ_AHEAD)
+        self._head += self.data[len(self._head) : min(wanted, MAX_HEADER_BYTES)]
 
 
 def _size(tensor: PendingTensor) -> int:

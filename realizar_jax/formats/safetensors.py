@@ -2,13 +2,12 @@
 
 import json
 import math
-import mmap
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO
 
 from realizar_jax.errors import FileError, UnsupportedError
-from realizar_jax.formats.files import map_file, wrong_kind
+from realizar_jax.formats.files import Bytes, Opener, map_file, wrong_kind
 from realizar_jax.formats.json_file import MAX_JSON_BYTES, parse_object, read_json
 from realizar_jax.formats.tensor import PendingTensor, Tensor, check_writable
 
@@ -25,8 +24,8 @@ _TYPES_BY_BITS = {
 _BITS = {name: bits for bits, names in _TYPES_BY_BITS.items() for name in names.split()}
 
 
-def read_safetensors(path: Path) -> dict[str, Tensor]:
-    data = map_file(path)
+def read_safetensors(path: Path, open: Opener = map_file) -> dict[str, Tensor]:
+    data = open(path)
     if data[8:9] != b"{":
         raise wrong_kind(path, data, "a SafeTensors file")
     length = int.from_bytes(data[:8], "little")
@@ -68,11 +67,11 @@ def read_index(path: Path) -> dict[str, list[str]]:
     return dict(sorted(shards.items()))
 
 
-def read_shards(folder: Path, shards: dict[str, list[str]]) -> dict[str, Tensor]:
+def read_shards(folder: Path, shards: dict[str, list[str]], open: Opener = map_file) -> dict[str, Tensor]:
     """The tensors of all shards, which must be where `read_index` said they are."""
     tensors: dict[str, Tensor] = {}
     for shard, listed in shards.items():
-        found = read_safetensors(folder / shard)
+        found = read_safetensors(folder / shard, open)
         if missing := set(listed) - found.keys():
             raise FileError(f"{folder / shard} lacks the tensor {min(missing)!r}, which the index lists in it")
         if extra := found.keys() - set(listed):
@@ -103,7 +102,7 @@ def _stays_inside(name: str) -> bool:
     return name.isprintable() and bool(path.parts) and not path.anchor and ".." not in path.parts
 
 
-def _tensor(path: Path, name: str, entry: Any, data: mmap.mmap, start: int) -> Tensor:
+def _tensor(path: Path, name: str, entry: Any, data: Bytes, start: int) -> Tensor:
     match entry:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [first, last]} if all(
             type(number) is int and 0 <= number < 1 << 64 for number in (*shape, first, last)

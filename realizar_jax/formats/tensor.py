@@ -5,13 +5,16 @@ import mmap
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from realizar_jax.errors import FileError, InputError, UnsupportedError
+from realizar_jax.formats.files import Bytes
+
+_CHUNK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -23,18 +26,33 @@ class Tensor:
     nbytes: int
     offset: int
     """From the start of the file."""
-    mapping: mmap.mmap = field(repr=False)
+    file: Bytes = field(repr=False)
 
     @property
     def raw(self) -> np.ndarray:
-        """The bytes, as a flat read-only view of the file. They may start at any address."""
-        return np.frombuffer(self.mapping, np.uint8, self.nbytes, self.offset)
+        """The bytes, flat and read-only: a view, if the file is mapped. They may start at any address."""
+        if isinstance(self.file, mmap.mmap):
+            return np.frombuffer(self.file, np.uint8, self.nbytes, self.offset)
+        return np.frombuffer(self.file[self.offset : self.offset + self.nbytes], np.uint8)
+
+    def same_as(self, other: "Tensor") -> bool:
+        """Whether two tensors are equal. In a file that has not been downloaded, only their starts are compared."""
+        if (self.type, self.shape, self.nbytes) != (other.type, other.shape, other.nbytes):
+            return False
+        starts = range(0, self.nbytes, _CHUNK_BYTES)[: None if isinstance(self.file, mmap.mmap) else 1]
+        return all(self._chunk(start) == other._chunk(start) for start in starts)
 
     def release(self) -> None:
         """Stop the pages read through `raw` from counting as resident. Views stay valid and fault them in again."""
-        if sys.platform != "win32" and self.nbytes:
+        if sys.platform != "win32" and self.nbytes and isinstance(self.file, mmap.mmap):
             slack = self.offset % mmap.PAGESIZE
-            self.mapping.madvise(mmap.MADV_DONTNEED, self.offset - slack, self.nbytes + slack)
+            self.file.madvise(mmap.MADV_DONTNEED, self.offset - slack, self.nbytes + slack)
+
+    def _chunk(self, start: int) -> bytes:
+        part = replace(self, offset=self.offset + start, nbytes=min(_CHUNK_BYTES, self.nbytes - start))
+        chunk = part.raw.tobytes()
+        part.release()
+        return chunk
 
 
 @dataclass(frozen=True)

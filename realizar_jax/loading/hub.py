@@ -1,14 +1,19 @@
 """A repository on the Hugging Face Hub, with its local cache standing in when the hub cannot be reached."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Collection, Iterable
+from http import HTTPStatus
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from realizar_jax.errors import FileError
+from realizar_jax.formats.files import Opener, map_file
 
 TIMEOUT_SECONDS = 10
+_FIRST_BYTES = 1 << 16
 
 
 class Repository:
@@ -17,9 +22,12 @@ class Repository:
     def __init__(self, repo_id: str) -> None:
         self._id = repo_id
         self._snapshot: Path | None = None
+        self._commit: str | None = None
+        self._open_remote = functools.cache(self._remote)
         self.offline = False
         try:
-            self.names = [file.rfilename for file in hub.model_info(repo_id, timeout=TIMEOUT_SECONDS).siblings or ()]
+            info = hub.model_info(repo_id, timeout=TIMEOUT_SECONDS)
+            self._commit, self.names = info.sha, [file.rfilename for file in info.siblings or ()]
         except Exception as error:
             try:
                 snapshot = Path(hub.snapshot_download(repo_id, allow_patterns=[], local_files_only=True))
@@ -40,6 +48,16 @@ class Repository:
             raise FileError(f"{self._id} has none of the files that are needed")
         return self._snapshot
 
+    def peek(self, names: Collection[str]) -> tuple[Path, Opener]:
+        """A folder, and a way to open these files in it, with no download: from the cache, or else by parts."""
+        cached = (hub.try_to_load_from_cache(self._id, name, revision=self._commit) for name in names)
+        if self.offline or all(isinstance(path, str) for path in cached):
+            return self.fetch(names), map_file
+        return Path(self._id), self._open_remote
+
+    def _remote(self, path: Path) -> "RemoteFile":
+        return RemoteFile(path, hub.hf_hub_url(self._id, path.relative_to(self._id).as_posix(), revision=self._commit))
+
     def _download(self, name: str) -> None:
         # The first file settles the commit. Later ones cannot come from another, and cost no request once cached.
         commit = self._snapshot.name if self._snapshot else None
@@ -48,6 +66,39 @@ class Repository:
         except Exception as error:
             raise FileError(f"{self._id}: cannot download {name}: {_explain(error)}") from error
         self._snapshot = path.parents[name.count("/")]
+
+
+class RemoteFile:
+    """A file on the hub that is read by ranged requests. What has been read from its start onwards is kept."""
+
+    def __init__(self, path: Path, url: str) -> None:
+        self._path, self._url = path, url
+        self._head, self._size = self._request(0, _FIRST_BYTES)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, span: slice, /) -> bytes:
+        start, stop, _ = span.indices(self._size)
+        if len(self._head) < start < stop:
+            return self._request(start, stop)[0]
+        if start <= len(self._head) < stop:
+            self._head += self._request(len(self._head), stop)[0]
+        return self._head[start:stop]
+
+    def _request(self, start: int, stop: int) -> tuple[bytes, int]:
+        """These bytes, and the size of the file."""
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        try:
+            with hub.get_session().stream(
+                "GET", self._url, headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS
+            ) as response:
+                hf_raise_for_status(response)
+                if response.status_code != HTTPStatus.PARTIAL_CONTENT:
+                    raise ConnectionError("the server does not send parts of files")
+                return response.read(), int(response.headers["Content-Range"].rpartition("/")[2])
+        except Exception as error:
+            raise FileError(f"cannot read the header of {self._path}: {_explain(error)}") from error
 
 
 def _explain(error: Exception) -> str:

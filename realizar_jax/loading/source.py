@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from realizar_jax.errors import FileError, InputError, UnsupportedError
 from realizar_jax.formats.apr import read_apr
-from realizar_jax.formats.files import Format, format_by_content
+from realizar_jax.formats.files import Format, Opener, format_by_content, map_file
 from realizar_jax.formats.gguf import part_names, read_gguf
 from realizar_jax.formats.safetensors import read_index, read_safetensors, read_shards
 from realizar_jax.formats.tensor import Contents
@@ -35,6 +35,8 @@ class Source:
     """The file of weights, or the index of SafeTensors shards. None if there is no such file."""
     format: Format | None
     """The entry's, by its content if it is local, and otherwise by its name."""
+    peek: Callable[[Collection[str]], tuple[Path, Opener]] | None = None
+    """If given, stands in for `fetch` on files of weights, which are then not downloaded."""
 
     @property
     def gguf(self) -> str | None:
@@ -44,15 +46,18 @@ class Source:
         """The entry's metadata and tensors, with those of its other parts or shards, fetched if need be."""
         if self.entry is None:
             raise self.no_weights()
-        if self.format == "gguf":
-            return read_gguf(self.fetch(part_names(self.entry)) / self.entry)
-        path = self.fetch([self.entry]) / self.entry
-        if self.format == "apr":
-            return read_apr(path)
-        if self.entry != INDEX:
-            return Contents({}, read_safetensors(path), (path,))
-        shards = read_index(path)
-        return Contents({}, read_shards(self.fetch(shards), shards), tuple(path.parent / shard for shard in shards))
+        if self.entry == INDEX:
+            shards = read_index(self.fetch([INDEX]) / INDEX)
+            folder, open = self._reach(shards)
+            return Contents({}, read_shards(folder, shards, open), tuple(folder / shard for shard in shards))
+        folder, open = self._reach(part_names(self.entry))
+        path = folder / self.entry
+        if self.format == "safetensors":
+            return Contents({}, read_safetensors(path, open), (path,))
+        return read_apr(path, open) if self.format == "apr" else read_gguf(path, open)
+
+    def _reach(self, names: Collection[str]) -> tuple[Path, Opener]:
+        return self.peek(names) if self.peek else (self.fetch(names), map_file)
 
     def fetch_present(self, names: Iterable[str]) -> Path:
         return self.fetch(name for name in names if name in self.names)
@@ -63,13 +68,13 @@ class Source:
         return FileError(f"{self.label} has no .gguf file, .apr file, model.safetensors or {INDEX}")
 
 
-def resolve(source: str | os.PathLike[str]) -> Source:
+def resolve(source: str | os.PathLike[str], *, headers_only: bool = False) -> Source:
     text = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
     if not text or "\0" in text:
         raise InputError(f"a source is a hub id or a path, not {source!r}")
     location, _, quant = text.removeprefix(_HUB_PREFIX).partition(":")
     if text.startswith(_HUB_PREFIX):
-        return _from_hub(location, quant)
+        return _from_hub(location, quant, headers_only)
     try:
         if (path := _expand(text)).exists():
             return _from_folder(path, "") if path.is_dir() else _from_file(path)
@@ -82,7 +87,7 @@ def resolve(source: str | os.PathLike[str]) -> Source:
     except OSError as error:
         raise FileError(f"{text} cannot be read: {error.strerror}") from error
     if hub_id and (quant or not location.lower().endswith(_FILE_SUFFIXES)):
-        return _from_hub(location, quant)
+        return _from_hub(location, quant, headers_only)
     bare_word = isinstance(source, str) and re.fullmatch(r"[\w-]+", text)
     raise FileError(f"{text} does not exist" + (" (a hub id has the form owner/name)" if bare_word else ""))
 
@@ -106,13 +111,14 @@ def _from_folder(folder: Path, quant: str) -> Source:
     return Source(str(folder), names, lambda _: folder, entry, _local_format(folder / entry) if entry else None)
 
 
-def _from_hub(repo_id: str, quant: str) -> Source:
+def _from_hub(repo_id: str, quant: str, headers_only: bool) -> Source:
     from realizar_jax.loading.hub import Repository  # the hub's client is slow to import
 
     repository = Repository(repo_id)
     label = f"the downloaded copy of {repo_id} (the hub cannot be reached)" if repository.offline else repo_id
     entry = _choose(label, repository.names, quant)
-    return Source(label, repository.names, repository.fetch, entry, _format_by_name(entry) if entry else None)
+    format = _format_by_name(entry) if entry else None
+    return Source(label, repository.names, repository.fetch, entry, format, repository.peek if headers_only else None)
 
 
 def _local_format(path: Path) -> Format:

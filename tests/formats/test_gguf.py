@@ -1,3 +1,5 @@
+import ctypes
+import re
 import struct
 import sys
 from pathlib import Path
@@ -6,6 +8,7 @@ import gguf
 import numpy as np
 import pytest
 
+from benchmarks import llamacpp
 from realizar_jax.errors import FileError, UnsupportedError
 from realizar_jax.formats import gguf as ours
 from realizar_jax.formats.ggml_types import GGML_TYPES
@@ -75,7 +78,29 @@ def test_every_value_type_reads_back(tmp_path):
 def test_type_table_agrees_with_gguf():
     expected = {int(kind): (kind.name, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
     expected[9] = ("Q8_1", 32, 36)  # the size of ggml's C struct; the Python package has an older one
-    assert {type_id: expected[type_id] for type_id in GGML_TYPES} == GGML_TYPES
+    assert expected.items() <= GGML_TYPES.items()
+
+
+@pytest.mark.llamacpp
+def test_type_table_is_that_of_ggml():
+    ggml = ctypes.CDLL(str(next(llamacpp.tool("llama-quantize").parent.glob("libggml-base.*"))))
+    ggml.ggml_type_name.restype = ctypes.c_char_p
+    count = int(re.search(r"GGML_TYPE_COUNT += (\d+)", (llamacpp.source() / "ggml/include/ggml.h").read_text())[1])
+    theirs = {
+        type_id: (ggml.ggml_type_name(type_id).decode().upper(), block, ggml.ggml_type_size(type_id))
+        for type_id in range(count)
+        if (block := ggml.ggml_blck_size(type_id))
+    }
+    assert theirs == GGML_TYPES
+
+
+@pytest.mark.parametrize("read_ahead", [0, 1, 7, 8, 9, 50])
+def test_a_header_that_is_read_in_pieces(tmp_path, monkeypatch, read_ahead):
+    monkeypatch.setattr(ours, "_READ_AHEAD", read_ahead)
+    words = ["語" * (length % 5) for length in range(60)]
+    file = read_gguf(write_gguf(tmp_path / "m.gguf", LLAMA | {"words": words, "ids": [1, 2], "more": words}, TENSORS))
+    assert (file.metadata["words"], file.metadata["ids"].tolist(), file.metadata["more"]) == (words, [1, 2], words)
+    assert_holds_tensors(file)
 
 
 def test_version_2(tmp_path):
@@ -107,6 +132,15 @@ def test_split_file_reads_from_any_part(tmp_path):
         read_gguf(parts[0])
 
 
+@pytest.mark.parametrize(("name", "claim"), [(b"split.no", 0), (b"split.count", 3), (b"split.tensors.count", 5)])
+def test_a_part_of_another_file_is_not_joined(tmp_path, name, claim):
+    first, second = (tmp_path / f"m-0000{number}-of-00002.gguf" for number in (1, 2))
+    first.write_bytes(raw_file([key(b"split.count", 0, b"\2")], [entry(b"t", [1])]))
+    second.write_bytes(raw_file([key(name, 0, bytes([claim]))], [entry(b"u", [1])]))
+    with pytest.raises(FileError, match=f"00002.gguf does not belong.*{name.decode()}"):
+        read_gguf(first)
+
+
 FAULTS = {
     "version 1": raw_file(version=1),
     "too short for .* tensors": raw_file(counts=(2**60, 0)),
@@ -114,6 +148,7 @@ FAULTS = {
     "too short for .* strings": raw_file([key(b"k", ARRAY, struct.pack("<IQ", STRING, 2**40))]),
     "too short for .* nested arrays": raw_file([key(b"k", ARRAY, struct.pack("<IQ", ARRAY, 2**40))]),
     "header runs past": raw_file([key(b"k", STRING, struct.pack("<Q", 2**64 - 1))]),
+    "past its 569": raw_file([key(b"k", ARRAY, struct.pack("<IQQ", STRING, 2, 2**64 - 1))]),
     "runs past its": raw_file([key(b"k", ARRAY, struct.pack("<IQ", 6, 2**62))]),
     "limit of 4 levels": raw_file([key(b"k", ARRAY, struct.pack("<IQ", ARRAY, 1) * 5000)]),
     "limit of 65,536 tensors": raw_file(entries=[entry(b"t", [1])] * 65_537),

@@ -27,7 +27,7 @@ class FakeHub:
         if self.failure or repo_id != REPO:
             raise self.failure or RepositoryNotFoundError("404", response=MagicMock())
         files = [path.relative_to(self.remote).as_posix() for path in self.remote.rglob("*") if path.is_file()]
-        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in files])
+        return SimpleNamespace(sha=COMMIT, siblings=[SimpleNamespace(rfilename=name) for name in files])
 
     def hf_hub_download(self, repo_id, name, revision):
         path = self.cache / "snapshots" / COMMIT / name
