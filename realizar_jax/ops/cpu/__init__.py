@@ -1,5 +1,9 @@
 """CPU kernels, generated from Python through LLVM and called inside jit."""
 
+from collections import defaultdict
+from dataclasses import replace
+
+import jax
 from jax.typing import DTypeLike
 
 from realizar_jax.ops.attention import Attend, attend_unfused
@@ -8,16 +12,17 @@ from realizar_jax.ops.cpu.library import instruction_set
 from realizar_jax.ops.cpu.projection import project_panels
 from realizar_jax.ops.delta import Recur, recur_in_chunks
 from realizar_jax.ops.operation import Arrays
-from realizar_jax.ops.options import Options
+from realizar_jax.ops.options import Options, Rounding
 from realizar_jax.ops.projection import Project, project_apart, project_unfused
 from realizar_jax.weights.packed import Weight, format_of
-from realizar_jax.weights.panels import PanelArray
+from realizar_jax.weights.panels import PANEL_ROWS, PanelArray
 
 
 def matmul_kernel(weight: Weight, options: Options) -> str | None:
     isa = instruction_set()
     served = isinstance(weight, PanelArray) and weight.data.dtype == weight.storage(weight.format, weight.shape).dtype
-    return isa.name if isa and served else None
+    experts_share_panels = len(weight.shape) == 3 and weight.shape[1] % PANEL_ROWS
+    return isa.name if isa and served and not experts_share_panels else None
 
 
 def attention_kernel(head_size: int, cache_dtype: DTypeLike) -> str | None:
@@ -34,18 +39,20 @@ def recur(call: Recur) -> Arrays:
 
 
 def project(call: Project) -> Arrays:
-    usual = call.activation is None or (call.gated and call.activation == "silu")
-    if not usual or call.norm_bias is not None or call.choice is not None:
-        return project_unfused(call)
-
-    def serves(weight: Weight) -> bool:
-        return matmul_kernel(weight, call.options) is not None
-
-    isa = instruction_set()
-    roundings = {call.options.rounding(format_of(weight)) for weight in call.weights}
-    if isa and all(map(serves, call.weights)) and len(roundings) == 1:
-        return project_panels(call, isa, roundings.pop())
-    return project_apart(call, project, serves)
+    """One call of the kernel for each rounding among the weights."""
+    isa, groups = instruction_set(), defaultdict[Rounding | None, list[int]](list)
+    for index, weight in enumerate(call.weights):
+        groups[call.options.rounding(format_of(weight)) if matmul_kernel(weight, call.options) else None].append(index)
+    if len(groups) == 1:
+        (rounding,) = groups
+        return project_panels(call, isa, rounding) if isa and rounding else project_unfused(call)
+    if call.gated:
+        return project_apart(call, project, lambda _: True)
+    results: dict[int, jax.Array] = {}
+    for indices in groups.values():
+        weights, biases = tuple(call.weights[i] for i in indices), tuple(call.biases[i] for i in indices)
+        results.update(zip(indices, project(replace(call, weights=weights, biases=biases)), strict=True))
+    return tuple(results[index] for index in sorted(results))
 
 
 def attend(call: Attend) -> Arrays:

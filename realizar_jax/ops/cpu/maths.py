@@ -1,8 +1,12 @@
 """Functions of vectors that several kernels need."""
 
 import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from realizar_jax.ops.cpu.emit import F16, F32, I16, I32, Value
+from realizar_jax.ops.projection import Activation
 
 _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float's low bits.
 _ROUNDER_BITS = 0x4B400000
@@ -15,17 +19,67 @@ def nearest_integer(x: Value) -> Value:
 
 def exp(x: Value) -> Value:
     """Within about two float32 steps. Gives zero below -87, and stops growing at 88."""
-    bounded = x.maximum(-87).minimum(88)
-    exponent = nearest_integer(bounded * math.log2(math.e))
-    rest = exponent.to(F32).fma(_LN2_HIGH - math.log(2), exponent.to(F32).fma(-_LN2_HIGH, bounded))
-    series = x.code.value(1 / math.factorial(6), x.type)
-    for power in reversed(range(6)):
-        series = series.fma(rest, 1 / math.factorial(power))
-    return (x < -87).select(x.code.value(0, x.type), series * ((exponent + 127) << 23).view(F32))
+    power, rest, slope = _exp_parts(x)
+    return (x < -87).select(x.code.value(0, x.type), slope.fma(rest, 1) * power)
+
+
+def tanh(x: Value) -> Value:
+    """From `exp(2x) - 1` with the one never added, so that small values keep their digits."""
+    power, rest, slope = _exp_parts(x + x)
+    growth = (slope * rest).fma(power, power - 1)
+    return growth / (growth + 2)
+
+
+def softplus(x: Value) -> Value:
+    """`log(1 + y)` is `2 * atanh(y / (2 + y))`, whose series is short for a `y` of at most one."""
+    y = exp(-x.intrinsic("fabs"))
+    ratio = y / (2 + y)
+    return ratio.fma(_polynomial(ratio * ratio, [2 / power for power in range(1, 16, 2)]), x.maximum(0))
+
+
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + exp(-x))
 
 
 def silu(x: Value) -> Value:
     return x / (1 + exp(-x))
+
+
+def gelu_tanh(x: Value) -> Value:
+    return x / (1 + exp((x * x).fma(0.044715, 1) * x * -math.sqrt(8 / math.pi)))
+
+
+def gelu(x: Value) -> Value:
+    """The normal distribution's tail is `exp(-x * x / 2)` times a smooth function of `t = 3 / (3 + |x|)`."""
+
+    def smooth(t: float) -> float:
+        z = (3 / t - 3) / math.sqrt(2)
+        return math.erfc(z) * math.exp(z * z) / (2 * t)
+
+    # Below this range of t the tail is zero in float32.
+    fitted = np.polynomial.Chebyshev.interpolate(np.vectorize(smooth), 9, domain=[0.18, 1])
+    t = 3 / (3 + x.intrinsic("fabs"))
+    tail = exp(x * x * -0.5) * t * _polynomial(t, fitted.convert(kind=np.polynomial.Polynomial).coef.tolist())
+    return x * (x < 0).select(tail, 1 - tail)
+
+
+ACTIVATIONS: dict[Activation, Callable[[Value], Value]] = {"silu": silu, "gelu": gelu, "gelu_tanh": gelu_tanh}
+
+
+def _exp_parts(x: Value) -> tuple[Value, Value, Value]:
+    """`exp(x)` is `power * (1 + rest * slope)`."""
+    bounded = x.maximum(-87).minimum(88)
+    exponent = nearest_integer(bounded * math.log2(math.e))
+    rest = exponent.to(F32).fma(_LN2_HIGH - math.log(2), exponent.to(F32).fma(-_LN2_HIGH, bounded))
+    slope = _polynomial(rest, [1 / math.factorial(order) for order in range(1, 7)])
+    return ((exponent + 127) << 23).view(F32), rest, slope
+
+
+def _polynomial(x: Value, lowest_first: Sequence[float]) -> Value:
+    total = x.code.value(lowest_first[-1], x.type)
+    for coefficient in reversed(lowest_first[:-1]):
+        total = total.fma(x, coefficient)
+    return total
 
 
 def inverse_rms(squares: Value, count: Value, epsilon: float) -> Value:

@@ -1,4 +1,4 @@
-"""The kernel behind `project`: normalise and round the real tokens, then share out the panels."""
+"""The kernel behind `project`: put the real tokens in order, normalise and round them, then share out the panels."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,26 +9,27 @@ from llvmlite import ir
 
 from realizar_jax.ops.cpu import library, maths
 from realizar_jax.ops.cpu.arithmetic import GROUP, Arithmetic, arithmetic_for
-from realizar_jax.ops.cpu.emit import F32, I8, I32, I64, VOID, Value, Variable, ceil_div, vector
+from realizar_jax.ops.cpu.emit import F32, I8, VOID, Value, Variable, ceil_div, vector
 from realizar_jax.ops.cpu.isa import InstructionSet
 from realizar_jax.ops.cpu.multiply import ROW_BYTES, link_multiply, tile_size
 from realizar_jax.ops.cpu.panel_block import panel_bytes
 from realizar_jax.ops.cpu.pool import link_pool, parallel
+from realizar_jax.ops.cpu.schedule import Schedule, Tiling, Tokens
 from realizar_jax.ops.cpu.xla_abi import Handler
 from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.options import Rounding
-from realizar_jax.ops.projection import Project
+from realizar_jax.ops.projection import Activation, Project
 from realizar_jax.weights.formats import Format
 from realizar_jax.weights.packed import format_of
 from realizar_jax.weights.panels import PANEL_ROWS
-
-_MOST_TOKENS_PER_TASK = 528
 
 
 @dataclass(frozen=True)
 class _Matrix:
     format: Format
-    multiply: str
+    multiply_one: tuple[str, ...]
+    """For one tile of each size."""
+    multiply_many: str
     biased: bool
 
 
@@ -38,125 +39,161 @@ class _Variant:
 
     matrices: tuple[_Matrix, ...]
     rounding: Rounding
-    tile: int
+    tiling: Tiling
     epsilon: float | None
-    gated: bool
+    has_norm_bias: bool
+    has_choice: bool
+    activation: Activation | None
     has_residual: bool
 
     @property
-    def tokens_per_task(self) -> int:
-        return _MOST_TOKENS_PER_TASK // self.tile * self.tile
-
-    def sources(self, result: int) -> range:
-        """The matrices that make a result."""
-        return range(2) if self.gated else range(result, result + 1)
+    def sources(self) -> list[list[int]]:
+        """For each result, the matrices that make it."""
+        matrices = list(range(len(self.matrices)))
+        return [matrices] if self.activation else [[matrix] for matrix in matrices]
 
 
 class _Buffers(NamedTuple):
     x: Value
     norm: Value | None
+    norm_bias: Value | None
     panels: list[Value]
     biases: list[Value | None]
     residual: Value | None
     results: list[Value]
     widths: list[Value]
     columns: Value
-    order: Value
-    """The numbers of the real tokens."""
-    real_count: Value
+    schedule: Schedule
     records: Value
 
 
 def project_panels(call: Project, isa: InstructionSet, rounding: Rounding) -> Arrays:
-    """All of the call's weights must be panels that take this rounding."""
-    arithmetic, tokens, columns = arithmetic_for(isa, rounding), call.real.size, call.x.shape[-1]
-    formats, tile = [format_of(weight) for weight in call.weights], tile_size(arithmetic, tokens)
-    matrices = tuple(
-        _Matrix(format, link_multiply(arithmetic, format, tokens), bias is not None)
-        for format, bias in zip(formats, call.biases, strict=True)
-    )
-    epsilon = None if call.norm is None else call.epsilon
-    variant = _Variant(matrices, rounding, tile, epsilon, call.gated, call.residual is not None)
-    widths = [weight.shape[0] for weight in call.weights[: 1 if call.gated else None]]
+    """All of the call's weights must be panels that take this rounding. In a stack, experts must be whole panels."""
+    arithmetic, columns = arithmetic_for(isa, rounding), call.x.shape[-1]
+    variant = _variant(call, arithmetic)
+    experts = 1 if call.choice is None else call.weights[0].shape[0]
+    places = variant.tiling.most_places(call.real.size, experts)
+    widths = [call.weights[first].shape[-2] for first, *_ in variant.sources]
     types = [
-        jax.ShapeDtypeStruct((tokens,), jnp.int32),
-        jax.ShapeDtypeStruct((ceil_div(tokens, tile) * tile, columns // GROUP, arithmetic.record_bytes), jnp.uint8),
+        jax.ShapeDtypeStruct((Schedule.length(places, experts),), jnp.int32),
+        jax.ShapeDtypeStruct((places, columns // GROUP, arithmetic.record_bytes), jnp.uint8),
         *(jax.ShapeDtypeStruct((*call.real.shape, width), jnp.float32) for width in widths),
     ]
+    norm = None if call.norm is None else (call.norm, call.norm_bias)
+    arguments = (call.x, call.real, call.choice, norm, call.weights, call.biases, call.residual)
     kernel = jax.ffi.ffi_call(library.register(write_project, isa, link_pool(isa), variant), types)
-    return tuple(kernel(*jax.tree.leaves((call.x, call.real, call.norm, call.weights, call.biases, call.residual)))[2:])
+    return tuple(kernel(*jax.tree.leaves(arguments))[2:])
+
+
+def _variant(call: Project, arithmetic: Arithmetic) -> _Variant:
+    tokens, largest = call.real.size, arithmetic.largest_tile
+    if call.choice is None:
+        few, many = {tile_size(arithmetic, tokens): tokens}, tokens
+    else:  # Any number of the tokens may choose one expert.
+        few = {tile_size(arithmetic, count): count for count in range(1, min(tokens, largest) + 1)}
+        many = tokens if tokens <= largest else 2 * largest
+
+    def matrix(format: Format, bias: jax.Array | None) -> _Matrix:
+        one = tuple(link_multiply(arithmetic, format, count) for count in few.values())
+        return _Matrix(format, one, link_multiply(arithmetic, format, many), bias is not None)
+
+    return _Variant(
+        matrices=tuple(map(matrix, map(format_of, call.weights), call.biases)),
+        rounding=arithmetic.rounding,
+        tiling=Tiling(tuple(few)),
+        epsilon=None if call.norm is None else call.epsilon,
+        has_norm_bias=call.norm is not None and call.norm_bias is not None,
+        has_choice=call.choice is not None,
+        activation=call.activation,
+        has_residual=call.residual is not None,
+    )
 
 
 def write_project(module: ir.Module, name: str, isa: InstructionSet, pool: str, variant: _Variant) -> None:
-    code, arithmetic, tile = Handler(module, name), arithmetic_for(isa, variant.rounding), variant.tile
+    code, arithmetic = Handler(module, name), arithmetic_for(isa, variant.rounding)
+
+    def optional(present: bool) -> Value | None:
+        return code.next_argument().data if present else None
+
     x, real = code.next_argument(), code.next_argument().data
-    norm = None if variant.epsilon is None else code.next_argument().data
-    panels = [code.next_argument().data for _ in variant.matrices]
-    biases = [code.next_argument().data if matrix.biased else None for matrix in variant.matrices]
-    residual = code.next_argument().data if variant.has_residual else None
-    order, records = code.next_result().data, code.next_result().data
-    outputs = [code.next_result() for _ in range(1 if variant.gated else len(panels))]
+    choice, norm, norm_bias = map(optional, (variant.has_choice, variant.epsilon is not None, variant.has_norm_bias))
+    matrices = [code.next_argument() for _ in variant.matrices]
+    biases, residual = [optional(matrix.biased) for matrix in variant.matrices], optional(variant.has_residual)
+    tables, records = code.next_result(), code.next_result()
+    outputs = [code.next_result() for _ in variant.sources]
     results, widths = [output.data for output in outputs], [output.size(2) for output in outputs]
 
-    count = Variable(code.value(0))
-    with code.loop(x.size(0) * x.size(1)) as token, code.either((real + token).load(I8) > 0) as (is_real, is_padding):
-        with is_real:
-            (order + 4 * count.value).store(token.to(I32))
-            count.value += 1
-        with is_padding:
-            for result, width in zip(results, widths, strict=True):
-                (result + 4 * token * width).clear(4 * width)
+    experts = matrices[0].size(0) * PANEL_ROWS // widths[0] if variant.has_choice else code.value(1)
+    tokens = Tokens(x.size(0) * x.size(1), real, choice, experts)
+    schedule = Schedule.within(tables.data, records.size(0), experts)
+    tiles, runs = schedule.fill(tokens, variant.tiling)
+    with code.loop(tokens.count) as token, code.when((real + token).load(I8).equals(0)):
+        for result, width in zip(results, widths, strict=True):
+            (result + 4 * token * width).clear(4 * width)
 
-    buffers = _Buffers(x.data, norm, panels, biases, residual, results, widths, x.size(2), order, count.value, records)
-    with parallel(code, pool, ceil_div(count.value, tile), buffers) as (index, inside):
+    panels = [matrix.data for matrix in matrices]
+    buffers = _Buffers(
+        x.data, norm, norm_bias, panels, biases, residual, results, widths, x.size(2), schedule, records.data
+    )
+    with parallel(code, pool, tiles, buffers) as (index, inside):
         _write_records(inside, variant, arithmetic, index)
-    tasks = ceil_div(count.value, variant.tokens_per_task) * sum(ceil_div(width, PANEL_ROWS) for width in widths)
-    with parallel(code, pool, tasks, buffers) as (index, inside):
+    with parallel(code, pool, runs * sum(ceil_div(width, PANEL_ROWS) for width in widths), buffers) as (index, inside):
         _multiply_panel(inside, variant, arithmetic, index)
     code.succeed()
 
 
-def _token(buffers: _Buffers, index: Value) -> Value:
-    return (buffers.order + 4 * index).load(I32).to(I64)
+def _records(buffers: _Buffers, arithmetic: Arithmetic, first_place: Value) -> Value:
+    """Where a tile's records begin."""
+    return buffers.records + first_place * (buffers.columns // GROUP) * arithmetic.record_bytes
 
 
 def _write_records(buffers: _Buffers, variant: _Variant, arithmetic: Arithmetic, tile: Value) -> None:
-    code, columns, group_bytes = tile.code, buffers.columns, variant.tile * arithmetic.record_bytes
-    with code.loop(variant.tile) as place:
-        # The last token fills the spare places of the last tile.
-        row = buffers.x + 4 * columns * _token(buffers, (tile * variant.tile + place).minimum(buffers.real_count - 1))
+    code, columns = tile.code, buffers.columns
+    first, tokens = buffers.schedule.tile(tile)
+    size = variant.tiling.size(tokens)
+    with code.loop(size) as place:
+        # The last token fills the spare places.
+        row = buffers.x + 4 * columns * buffers.schedule.token(first + place.minimum(tokens - 1))
+        if buffers.norm_bias is not None:
+            sums = Variable(code.value(0, vector(F32, GROUP)))
+            with code.loop(columns, step=GROUP) as column:
+                sums.value += (row + 4 * column).load(F32, GROUP)
+            mean = sums.value.sum() / columns.to(F32)
+
+        def centred(column: Value) -> Value:
+            values = (row + 4 * column).load(F32, GROUP)
+            return values if buffers.norm_bias is None else values - mean
+
         if variant.epsilon is not None:
             squares = Variable(code.value(0, vector(F32, GROUP)))
             with code.loop(columns, step=GROUP) as column:
-                values = (row + 4 * column).load(F32, GROUP)
+                values = centred(column)
                 squares.value = values.fma(values, squares.value)
             inverse_rms = maths.inverse_rms(squares.value, columns, variant.epsilon)
         with code.loop(columns, step=GROUP) as column:
-            values = (row + 4 * column).load(F32, GROUP)
+            values = centred(column)
             if buffers.norm is not None:
                 values = values * inverse_rms * (buffers.norm + 4 * column).load(F32, GROUP)
-            group = buffers.records + (tile * columns + column) // GROUP * group_bytes
-            arithmetic.write_record(group + place * arithmetic.record_bytes, values)
+            if buffers.norm_bias is not None:
+                values += (buffers.norm_bias + 4 * column).load(F32, GROUP)
+            offset = (column // GROUP * size + place) * arithmetic.record_bytes
+            arithmetic.write_record(_records(buffers, arithmetic, first) + offset, values)
 
 
 def _multiply_panel(buffers: _Buffers, variant: _Variant, arithmetic: Arithmetic, task: Value) -> None:
     """Tasks go through the panels of every result for one run of tokens, and then for the next."""
-    code, columns = task.code, buffers.columns
-    counts = [ceil_div(width, PANEL_ROWS) for width in buffers.widths]
-    first, panel = task // sum(counts) * variant.tokens_per_task, task % sum(counts)
-    tokens = (buffers.real_count - first).minimum(variant.tokens_per_task)
-    records = buffers.records + first * (columns // GROUP) * arithmetic.record_bytes
-    totals = [code.stack(variant.tokens_per_task * ROW_BYTES) for _ in variant.sources(0)]
+    code, counts = task.code, [ceil_div(width, PANEL_ROWS) for width in buffers.widths]
+    (first, tokens, expert), panel = buffers.schedule.run(task // sum(counts)), task % sum(counts)
+    totals = [code.stack(variant.tiling.run * ROW_BYTES) for _ in variant.sources[0]]
     for result, count in enumerate(counts):
         with code.when((panel >= 0) & (panel < count)):
-            for source, total in zip(variant.sources(result), totals, strict=True):
-                matrix = variant.matrices[source]
-                weights = buffers.panels[source] + panel * panel_bytes(matrix.format, columns)
-                code.call(matrix.multiply, VOID, weights, columns, records, ceil_div(tokens, variant.tile), total)
+            stored = expert * count + panel if variant.has_choice else panel
+            for source, total in zip(variant.sources[result], totals, strict=True):
+                _multiply_run(buffers, variant, arithmetic, source, stored, first, tokens, total)
             start = panel * PANEL_ROWS
             rows = buffers.widths[result] - start
             with code.loop(tokens) as index:
-                token, sums = _token(buffers, first + index), [total + index * ROW_BYTES for total in totals]
+                token, sums = buffers.schedule.token(first + index), [total + index * ROW_BYTES for total in totals]
                 with code.when(rows >= PANEL_ROWS):
                     _finish(buffers, variant, result, token, start, [total.load(F32, PANEL_ROWS) for total in sums])
                 with code.when(rows < PANEL_ROWS), code.loop(rows) as row:
@@ -164,10 +201,41 @@ def _multiply_panel(buffers: _Buffers, variant: _Variant, arithmetic: Arithmetic
         panel -= count
 
 
+def _multiply_run(
+    buffers: _Buffers,
+    variant: _Variant,
+    arithmetic: Arithmetic,
+    source: int,
+    panel: Value,
+    first: Value,
+    tokens: Value,
+    totals: Value,
+) -> None:
+    """A smaller last tile goes first: it multiplies while the panel arrives from memory."""
+    code, tiling, matrix = panel.code, variant.tiling, variant.matrices[source]
+    weights = buffers.panels[source] + panel * panel_bytes(matrix.format, buffers.columns)
+
+    def multiply(name: str, skipped: Value, tiles: Value) -> None:
+        records = _records(buffers, arithmetic, first + skipped)
+        code.call(name, VOID, weights, buffers.columns, records, tiles, totals + skipped * ROW_BYTES)
+
+    last = (tokens - 1) // tiling.full
+    last_size = tiling.size(tokens - last * tiling.full)
+    for size, name in zip(tiling.sizes[:-1], matrix.multiply_one, strict=False):
+        with code.when(last_size.equals(size)):
+            multiply(name, last * tiling.full, code.value(1))
+    full_tiles = last_size.equals(tiling.full).select(last + 1, last)
+    for name, suits in ((matrix.multiply_one[-1], full_tiles.equals(1)), (matrix.multiply_many, full_tiles > 1)):
+        with code.when(suits):
+            multiply(name, code.value(0), full_tiles)
+
+
 def _finish(buffers: _Buffers, variant: _Variant, result: int, token: Value, row: Value, sums: list[Value]) -> None:
-    lanes, biases = sums[0].lanes, [buffers.biases[source] for source in variant.sources(result)]
+    lanes, biases = sums[0].lanes, [buffers.biases[source] for source in variant.sources[result]]
     sums = [y if bias is None else y + (bias + 4 * row).load(F32, lanes) for y, bias in zip(sums, biases, strict=True)]
-    value = maths.silu(sums[0]) * sums[1] if variant.gated else sums[0]
+    value = maths.ACTIVATIONS[variant.activation](sums[0]) if variant.activation else sums[0]
+    if len(sums) == 2:
+        value *= sums[1]
     offset = 4 * (token * buffers.widths[result] + row)
     if buffers.residual is not None:
         value += (buffers.residual + offset).load(F32, lanes)
