@@ -35,7 +35,7 @@ def read_vocab_and_merges(folder: Path, rule: SplitRule, added: Mapping[int, str
 
 def read_sentencepiece(path: Path, scheme: str | None, added: Mapping[int, str]) -> tokenizers.Tokenizer:
     """`scheme` places the leading space, if the model has one. `added` is as in `read_vocab_and_merges`."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     with backends.refusing(f"{path} is not a SentencePiece model"), map_file(path) as data:
         if len(data) > MAX_JSON_BYTES:

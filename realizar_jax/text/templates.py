@@ -2,16 +2,16 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
 import jinja2.parser
-import jinja2.sandbox
 
 from realizar_jax.errors import FileError, InputError
+from realizar_jax.text.template_limits import MeteredSandbox
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -29,16 +29,14 @@ def _refuse(message: str) -> NoReturn:
 
 
 @functools.lru_cache(maxsize=16)
-def _compile(source: str) -> jinja2.Template:
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
+def _compile(source: str) -> Callable[[Mapping[str, Any]], str]:
+    sandbox = MeteredSandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols])
     # Jinja's own tojson sorts keys and escapes HTML, which would change the prompt.
     sandbox.filters["tojson"] = lambda value, ensure_ascii=False, **layout: json.dumps(
         value, ensure_ascii=ensure_ascii, **layout
     )
     sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda layout: datetime.now().strftime(layout))
-    return sandbox.from_string(source)
+    return sandbox.metered(source)
 
 
 def render_chat(source: str, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
@@ -48,7 +46,7 @@ def render_chat(source: str, messages: Sequence[Mapping[str, Any]], variables: M
     # Templates test for a missing key, and would print a None.
     messages = [{key: value for key, value in message.items() if value is not None} for message in messages]
     try:
-        return _compile(source).render({"tools": None, "documents": None, **variables, "messages": messages})
+        return _compile(source)({"tools": None, "documents": None, **variables, "messages": messages})
     except jinja2.TemplateSyntaxError as error:
         raise FileError(f"the chat template is not valid Jinja at line {error.lineno}: {error.message}") from error
     except Exception as error:  # A template is a program, and can fail in any way that Python can.

@@ -57,7 +57,7 @@ def _resized(metadata: Json, size: int) -> Json:
     if named or np.isin(types[size:], (NORMAL, BYTE)).any():
         raise InputError(f"the tokenizer has {len(tokens)} tokens, too many for a model with {size} embedding rows")
     spare = range(len(tokens), size)
-    resized = {"tokens": [*tokens[:size], *map(padding_token, spare)]}
+    resized: Json = {"tokens": [*tokens[:size], *map(padding_token, spare)]}
     resized["token_type"] = np.append(types[:size], np.full(len(spare), UNUSED, types.dtype))
     if (scores := metadata.get(PREFIX + "scores")) is not None:
         resized["scores"] = np.append(scores[:size], np.zeros(len(spare), scores.dtype))

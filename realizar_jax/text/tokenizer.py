@@ -6,7 +6,7 @@ from typing import Any
 
 import tokenizers
 
-from realizar_jax.errors import InputError
+from realizar_jax.errors import FileError, InputError
 from realizar_jax.text.backends import refusing
 from realizar_jax.text.decoding import StreamDecoder, Vocabulary
 
@@ -41,9 +41,10 @@ class Tokenizer:
         self._special_tokens = dict(special_tokens or {})
         self._chat_templates = dict(chat_templates or {})
         self._gguf_keys = dict(gguf_keys or {})
-        # Each raises on what a damaged file can hold: a template that is not text, and a BOS that is not a token.
-        "".join([*self._chat_templates, *self._chat_templates.values()]).encode()
-        self.pieces(self.encode(""))
+        with refusing("a chat template or its name is not text"):
+            "".join([*self._chat_templates, *self._chat_templates.values()]).encode()
+        if strays := [token for token in self.encode("") if token >= self.vocab_size]:
+            raise FileError(f"the tokenizer adds the id {strays[0]} to each text, but has only {self.vocab_size} ids")
 
     def __repr__(self) -> str:
         return f"Tokenizer({self.vocab_size} ids, {'a' if self.chat_template else 'no'} chat template)"

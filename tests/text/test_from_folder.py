@@ -2,11 +2,13 @@ import codecs
 import json
 
 import pytest
+import sentencepiece
 import tokenizers
 from transformers import AutoTokenizer
 
-from realizar_jax.errors import FileError, InputError
-from realizar_jax.text.from_folder import tokenizer_from_folder
+from realizar_jax.errors import FileError, InputError, UnsupportedError
+from realizar_jax.text.from_folder import tokenizer_files, tokenizer_from_folder
+from tests.text.samples import FAMILIES, TEXTS, generated, train_sentencepiece
 
 CHAT = [{"role": "user", "content": "ab"}]
 
@@ -102,3 +104,45 @@ def test_a_merge_that_makes_tokenizers_panic_is_a_file_error(tmp_path):
     (tmp_path / "tokenizer.json").write_text(json.dumps({"model": model}))
     with pytest.raises(FileError, match="is not a tokenizer"):
         tokenizer_from_folder(tmp_path)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("older", [False, True], ids=["tokenizer.json", "older files"])
+def test_each_family_equals_transformers(save_family, family, older):
+    tokenizer = tokenizer_from_folder(save_family(family, older))
+    reference = AutoTokenizer.from_pretrained(save_family(family, older and family != "qwen3.5"))
+    assert list(map(tokenizer.encode, TEXTS)) == reference(TEXTS)["input_ids"]
+    assert tokenizer.special_tokens == reference.special_tokens_map
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma"])
+def test_tokenizer_model_equals_sentencepiece(save_family, family):
+    folder, text = save_family(family, older=True), generated(3000)
+    reference = sentencepiece.SentencePieceProcessor(model_proto=(folder / "tokenizer.model").read_bytes())
+    tokenizer = tokenizer_from_folder(folder)
+    assert tokenizer.encode(text) == reference.encode(text, add_bos=True)
+    assert tokenizer.decode(reference.encode(text)) == text
+
+
+def test_older_files_may_come_from_windows(save_family):
+    folder = save_family("phi-2", older=True)
+    expected = AutoTokenizer.from_pretrained(folder)(TEXTS)["input_ids"]
+    for path in folder.iterdir():
+        path.write_bytes(codecs.BOM_UTF8 + (path.read_bytes() + b"\n").replace(b"\n", b"\r\n"))
+    assert list(map(tokenizer_from_folder(folder).encode, TEXTS)) == expected
+
+
+def test_older_files_that_need_more_than_is_known_are_refused_by_name(save_family):
+    folder = save_family("gpt-2", older=True)
+    (folder / "config.json").unlink()
+    with pytest.raises(UnsupportedError, match="split rule is unknown"):
+        tokenizer_from_folder(folder)
+    for cause, options in {"UNIGRAM": {"model_type": "unigram"}, "byte fallback": {"byte_fallback": False}}.items():
+        (folder / "tokenizer.model").write_bytes(train_sentencepiece(**options))
+        with pytest.raises(UnsupportedError, match=cause):
+            tokenizer_from_folder(folder)
+
+
+def test_only_one_vocabulary_is_fetched():
+    wanted = ["config.json", "additional_chat_templates/rag.jinja", "tokenizer.model"]
+    assert tokenizer_files([*wanted, "vocab.json", "merges.txt", "onnx/tokenizer.json", "notes.jinja"]) == wanted

@@ -1,10 +1,14 @@
 import numpy as np
 import pytest
+from transformers import AutoTokenizer
 
 from benchmarks import llamacpp
 from realizar_jax.errors import FileError, UnsupportedError
 from realizar_jax.formats.gguf import read_gguf
+from realizar_jax.text.from_folder import tokenizer_from_folder
 from realizar_jax.text.from_gguf import end_tokens, tokenizer_from_gguf
+from realizar_jax.text.to_gguf import gguf_metadata
+from tests.text.samples import SPECIALS, generated, llama_cpp_ids
 
 TOKENS = {
     "<unk>": 2,
@@ -43,7 +47,8 @@ def pieces(text, changes, **options):
 
 def check_llama_cpp_cases(folder, name):
     path = folder / f"ggml-vocab-{name}.gguf"
-    tokenizer = tokenizer_from_gguf(read_gguf(path).metadata)
+    # The expected ids are llama.cpp's, which composes no accents.
+    tokenizer = tokenizer_from_gguf(read_gguf(path).metadata | {"tokenizer.ggml.normalizer.nfc": False})
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     expected = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
     assert len(texts) >= 46
@@ -51,13 +56,15 @@ def check_llama_cpp_cases(folder, name):
     assert [tokenizer.decode(ids) for ids in expected] == texts
 
 
-@pytest.mark.parametrize("name", ["llama-spm", "gpt-2", "starcoder", "refact"])
+@pytest.mark.parametrize(
+    "name", ["llama-spm", "gpt-2", "starcoder", "refact", "falcon", "deepseek-coder", "deepseek-llm"]
+)
 def test_published_cases(shared_data, name):
     check_llama_cpp_cases(shared_data / "vocab", name)
 
 
 @pytest.mark.llamacpp
-@pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "qwen35", "mpt"])
+@pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "qwen35", "mpt", "phi-3", "command-r"])
 def test_cases_whose_vocabulary_comes_with_llama_cpp(name):
     check_llama_cpp_cases(llamacpp.source() / "models", name)
 
@@ -88,6 +95,30 @@ def test_only_some_rules_take_a_word_whole():
 def test_sentencepiece_merges_by_score_and_restarts_after_a_special_token():
     assert pieces("aba</s>a", {"model": "llama"}) == "<s> ▁ ab a </s> ▁ a"
     assert pieces("aba", {"model": "llama", "scores": np.arange(len(TOKENS))}) == "<s> ▁ a ba"
+
+
+@pytest.mark.parametrize(("family", "rule"), [("qwen2", "qwen2"), ("qwen3.5", "qwen35")])
+def test_qwen_composes_accents_as_in_transformers(save_family, byte_level_vocabulary, family, rule):
+    vocab, merges = byte_level_vocabulary
+    keys = metadata(pre=rule, tokens=sorted(vocab, key=vocab.get), merges=merges, token_type=None)
+    text = "the\u0301" + generated(500)
+    assert tokenizer_from_gguf(keys).encode(text) == AutoTokenizer.from_pretrained(save_family(family)).encode(text)
+
+
+def test_the_name_phi_3_drops_whitespace_after_most_special_tokens():
+    tokenizer = tokenizer_from_gguf(metadata(model="llama") | {"general.name": "Phi-3 Mini"})
+    assert tokenizer.pieces(tokenizer.encode("<s> a</s>\n b")) == ["<s>", "▁", "▁", "a", "</s>", "▁", "b"]
+
+
+@pytest.mark.llamacpp
+def test_gemma_as_llama_cpp_converts_it(save_family, tmp_path):
+    """Its converter spells the user-defined runs of spaces with real spaces."""
+    original = tokenizer_from_folder(save_family("gemma"))
+    keys = gguf_metadata(original, original.vocab_size)
+    keys["tokenizer.ggml.tokens"] = ["  " if token == "▁▁" else token for token in keys["tokenizer.ggml.tokens"]]
+    tokenizer, text = tokenizer_from_gguf(keys), generated(2000, extra=SPECIALS)
+    assert tokenizer.encode(text) == llama_cpp_ids(tmp_path, keys, text)
+    assert tokenizer.decode(tokenizer.encode(text, add_special=False)) == text
 
 
 def test_user_defined_tokens_always_match_and_control_tokens_on_request():

@@ -2,6 +2,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from realizar_jax.errors import FileError, InputError
+from realizar_jax.text import template_limits
 from realizar_jax.text.from_folder import tokenizer_from_folder
 
 QUESTION = [{"role": "user", "content": " Où est <b>Paris</b>?\n"}]
@@ -15,6 +16,7 @@ CHATS = [
     (TURNS[:2], {"add_generation_prompt": False}),
     ([{"role": "system", "content": "Be brief."}, *TURNS], {}),
     (QUESTION, {"tools": TOOLS}),
+    (QUESTION, {"documents": [{"title": "Paris", "text": "En France"}], "enable_thinking": True}),
     (
         [
             *QUESTION,
@@ -64,6 +66,8 @@ def test_smollm2_chat_ids_equal_transformers(smol, smol_reference):
         "{{ messages[0].content }}",
         '{{ {"z": "é<b>", "a": 1} | tojson }}{{ [1, "é"] | tojson(indent=2) }}',
         "{% for m in messages %}\n  {% generation %}\n{{ m.role }}\n  {% endgeneration %}\n{% break %}{% endfor %}\n",
+        "{% macro m(x) %}{{ x ~ 2**3 }}{{ caller() }}{% endmacro %}{% call m('a' * 2) %}{{ 1 + 1 }}{% endcall %}",
+        "{% filter upper %}{% for m in messages if m.role != 'user' %}{{ loop.length }}a{% endfor %}{% endfilter %}",
         "{{ tools is none }} {{ pad_token is defined }} {{ strftime_now('%Y') | length }}",
     ],
 )
@@ -79,6 +83,44 @@ def test_conventions_equal_transformers(save_llama_style, source):
 def test_the_sandbox_refuses_changes_and_python_internals(with_template, source):
     with pytest.raises(InputError, match="unsafe"):
         with_template(source).render(QUESTION)
+
+
+def test_a_named_template_sees_the_documents(save_llama_style):
+    named = {"default": "a", "rag": "{{ documents | tojson }}"}
+    folder = save_llama_style(chat_template=[{"name": name, "template": source} for name, source in named.items()])
+    tokenizer, documents = tokenizer_from_folder(folder), [{"title": "é", "text": "<b>"}]
+    assert tokenizer.render(QUESTION, template="rag", documents=documents) == AutoTokenizer.from_pretrained(
+        folder
+    ).apply_chat_template(QUESTION, chat_template="rag", documents=documents, tokenize=False)
+    with pytest.raises(InputError, match="'other'"):
+        tokenizer.render(QUESTION, template="other")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) if false %}{% endfor %}{% endfor %}",
+        "{% macro m(n) %}{% if n and m(n - 1) and m(n - 1) %}{% endif %}a{% endmacro %}{{ m(80) }}",
+        "{% set n = namespace(s='a') %}{% for _ in range(80) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+        "{% set n = namespace(s='a') %}{% for _ in range(80) %}{% set n.s = [n.s, n.s] | join %}{% endfor %}",
+        "{% macro m(s) %}{{ m(s + s) }}{% endmacro %}{{ m('a') }}",
+        "{% set s = 'a' * 999 %}{% set all %}{% for _ in range(9999) %}{{ s }}{% endfor %}{% endset %}",
+        "{{ 'a' * 10**12 }}",
+        "{{ 9 ** (9 ** 99) }}",
+        pytest.param("a" * 300_000, id="long source"),
+    ],
+)
+def test_a_template_that_runs_away_is_stopped(with_template, monkeypatch, source):
+    monkeypatch.setattr(template_limits, "MAX_STEPS", 10_000)
+    monkeypatch.setattr(template_limits, "MAX_CHARACTERS", 1_000_000)
+    with pytest.raises(InputError, match="limit of"):
+        with_template(source).render(QUESTION)
+
+
+def test_a_long_chat_is_within_the_limits(shared_data, with_template):
+    chat = [{"role": role, "content": "word " * 400} for role in ("user", "assistant")] * 1000
+    for path in (shared_data / "templates").glob("*.jinja"):
+        assert with_template(path.read_text(encoding="utf-8")).render(chat).count("word") == 800_000
 
 
 def test_a_template_that_objects_is_quoted_on_one_line(with_template):
