@@ -25,7 +25,7 @@ def quantize_rows(type_name: str, values: np.ndarray) -> np.ndarray:
             if not np.isfinite(part).all():
                 raise InputError(f"cannot quantise NaN or infinity to {type_name}")
             if isinstance(format, FloatFormat):
-                encoded = _narrowed(part[:, None], format.dtype, type_name)
+                encoded = _narrowed(part, format.dtype, type_name)
             else:
                 choose = search if format.factors else _rounded
                 encoded = _packed(format, choose(format, part.reshape(-1, format.block)))
@@ -40,58 +40,52 @@ def _slice(values: np.ndarray, start: int) -> np.ndarray:
     return rows.reshape(-1)[column : column + SLICE].astype(np.float32, copy=False)
 
 
-def _rounded(format: BlockFormat, values: np.ndarray) -> Blocks:
+def _rounded(format: BlockFormat, blocks: np.ndarray) -> Blocks:
     """The types with one scale a block. NumPy rounds each step as ggml does, where XLA would fuse some."""
-    top = 2**format.codes.bits - 1
-    dmin = None
+    values = blocks.T.copy()
+    low, high, top = values.min(0), values.max(0), 2**format.codes.bits - 1
     if format.has_minimum:
-        dmin = _picked(values, values.argmin(1))
-        d = (_picked(values, values.argmax(1)) - dmin) / top
-        values = values - dmin
+        values -= low
+        d = (high - low) / top
+    elif format.codes.signed:
+        d = np.maximum(np.abs(low), np.abs(high)) / (top // 2)
     else:
-        extreme = _picked(values, np.abs(values).argmax(1))
-        d = np.abs(extreme) / (top // 2) if format.codes.signed else extreme / -format.zero
+        extreme, tied = np.where(high > -low, high, low), np.flatnonzero(high == -low)
+        extreme[tied] = blocks[tied, np.abs(blocks[tied]).argmax(1)]
+        d = extreme / -format.zero
     inverse = 1 / d
-    steps = values * np.where(np.isfinite(inverse), inverse, 0)
+    values *= np.where(np.isinf(inverse), 0, inverse)
     if format.codes.signed:
-        # Halves go away from zero. Adding 0.5 itself would also carry the float just below a half.
-        steps += np.copysign(np.nextafter(np.float32(0.5), np.float32(0)), steps)
-        return Blocks(steps.astype(np.int8), d)
-    steps += format.zero + 0.5
-    return Blocks(steps.clip(0, top, out=steps).astype(np.uint8), d, dmin)
-
-
-def _picked(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    return np.take_along_axis(values, columns[:, None], 1)
+        # Truncating twice a value, less the value truncated, rounds halves away from zero.
+        codes = (2 * values).astype(np.int16) - values.astype(np.int16)
+    else:
+        values += format.zero + 0.5
+        codes = values.clip(0, top, out=values)
+    return Blocks(codes.astype(np.uint8), {"d": d, "dmin": low} if format.has_minimum else {"d": d})
 
 
 def _narrowed(values: np.ndarray, dtype: np.dtype, type_name: str) -> np.ndarray:
-    narrow = values.astype(dtype, order="C")
+    """`uint8[values, itemsize]`."""
+    narrow = values.astype(dtype)
     if not np.isfinite(narrow).all():
         raise InputError(f"a value is too large for {type_name}")
-    return narrow.view(np.uint8)
+    return narrow[:, None].view(np.uint8)
 
 
 def _packed(format: BlockFormat, blocks: Blocks) -> np.ndarray:
-    fields = _planes(format.codes, blocks.codes)
+    fields = {name: _narrowed(half, np.dtype(np.float16), format.name).T for name, half in blocks.halves.items()}
+    fields |= _planes(format.codes, blocks.codes)
     if format.factors and blocks.factors is not None:
         fields |= _planes(format.factors, blocks.factors)
-    for name, half in (("d", blocks.d), ("dmin", blocks.dmin)):
-        if half is not None:
-            fields[name] = _narrowed(half, np.dtype(np.float16), format.name)
-    return format.to_file(np.concatenate([fields[name] for name in format.spans], axis=1))
+    return format.to_file(np.concatenate([fields[name] for name in format.spans]).T.copy())
 
 
 def _planes(integers: Integers, values: np.ndarray) -> dict[str, np.ndarray]:
-    """The inverse of `unpack_integers`, on four bytes at a time."""
-    words = np.ascontiguousarray(values).view("<u4")
-    fields, filled = {}, 0
+    """The inverse of `unpack_integers`: each field as `uint8[bytes, blocks]`."""
+    fields, blocks = {}, values.shape[1]
     for plane in integers.planes:
-        bits = words >> filled & 0x01010101 * (2**plane.bits - 1)
-        levels = bits.reshape(len(words), -1, 8 // plane.bits, plane.run // 4)
-        packed = levels[:, :, 0].copy()
-        for level in range(1, levels.shape[2]):
-            packed |= levels[:, :, level] << level * plane.bits
-        fields[plane.field] = packed.reshape(len(words), -1).view(np.uint8)
-        filled += plane.bits
+        levels = (values & 2**plane.bits - 1).reshape(-1, 8 // plane.bits, plane.run * blocks)
+        places = 1 << np.arange(0, 8, plane.bits, dtype=np.uint8)[:, None]
+        fields[plane.field] = np.bitwise_or.reduce(levels * places, axis=1).reshape(-1, blocks)
+        values = values >> plane.bits
     return fields
