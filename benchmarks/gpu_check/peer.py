@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor, wait
 from typing import Any
 
 from benchmarks.gpu_check.sizes import Sizes
-from realizar_jax.loading.synthetic import PRESETS
+from realizar_jax.loading.presets import PRESETS
 
 
 def start(platform: str, sizes: Sizes) -> Iterator[dict[str, Any]]:

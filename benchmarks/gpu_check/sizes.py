@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from realizar_jax import Config
-from realizar_jax.loading.synthetic import PRESETS
+from realizar_jax.loading.presets import PRESETS
 
 _SHORT = {"layers": 2, "vocab_size": 1001}
 

@@ -11,7 +11,7 @@ import typer
 import realizar_jax as rj
 from realizar_jax.cli import options
 from realizar_jax.cli.output import format_kernels, note, write_fields, write_json
-from realizar_jax.loading.synthetic import PRESETS
+from realizar_jax.loading.presets import PRESETS
 from realizar_jax.weights.packed import format_of
 
 
@@ -26,14 +26,18 @@ def bench(
     precision: options.Precision = "fast",
     kernels: options.Kernels = "auto",
     device: options.Device = None,
+    override: options.Override = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Measure prefill and decode speed."""
     if source in PRESETS and not Path(source).exists():
+        if override:
+            raise rj.InputError(f"--override is for a model's files, and {source} has random weights")
         weights = weights or "Q4_K_M"
         model = rj.random_model(source, weights=weights, precision=precision, kernels=kernels, device=device)
     elif weights is None:
-        model = rj.load(source, precision=precision, kernels=kernels, device=device)
+        overrides = options.parse_overrides(override)
+        model = rj.load(source, precision=precision, kernels=kernels, device=device, overrides=overrides)
     else:
         raise rj.InputError(f"--weights is only for the random models: {', '.join(PRESETS)}")
     runs = _measure(model, prompt_tokens, new_tokens, repeats)

@@ -1,63 +1,113 @@
 """A config together with the tensors that it calls for, whatever the file format."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from realizar_jax.errors import FileError, InputError
-from realizar_jax.formats.tensor import Tensor
-from realizar_jax.loading.families.family import Family, split_layer
+from realizar_jax.errors import FileError, UnsupportedError
+from realizar_jax.formats.tensor import Contents, Tensor
+from realizar_jax.loading.layout import Layout, Place, find_places
+from realizar_jax.loading.weights import Weights
 from realizar_jax.model.config import Config
+from realizar_jax.weights.formats import FORMATS
+from realizar_jax.weights.host import Form, HostWeight
+
+_APR_TYPES = ("APR_Q4", "APR_Q8")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     config: Config
-    files: tuple[Path, ...]
-    tensors: Mapping[str, Tensor]
-    """All that the files hold, by their names there."""
-    names: Mapping[str, str]
-    """The tensor that holds each weight."""
-    interleaved: tuple[str, ...] = ()
+    contents: Contents
+    used: Mapping[str, Tensor]
+    """The tensors that hold weights, by the names that `places` gives them."""
+    places: Mapping[str, Place]
+    """By the weight."""
+    other_parts: tuple[str, ...] = ()
+    """Tensors of what the file holds beside the text model."""
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    """What a conversion carries over: GGUF's `general.` keys, and the keys of generation_config.json."""
 
-    def raw(self, weight: str) -> np.ndarray:
-        """A weight's bytes, with its rows in Hugging Face's order."""
-        tensor = self.tensors[self.names[weight]]
-        if split_layer(weight)[0] not in self.interleaved:
-            return tensor.raw
-        # Within each head, row 2i + s goes back to row s * half + i. Whole rows move, so blocks stay packed.
-        size = self.config.head_size
-        return tensor.raw.reshape(tensor.shape[0] // size, size // 2, 2, -1).swapaxes(1, 2).reshape(-1)
+    def weights(self) -> Weights:
+        """Reading one gives back the pages of the one before, so that a file never counts as resident whole."""
+        for name, tensor in self.used.items():
+            if tensor.type not in (*FORMATS, *_APR_TYPES):
+                raise UnsupportedError(
+                    f"{self.contents.paths[0]}: the type {tensor.type} of {name!r} is not supported "
+                    f"(supported: {', '.join(FORMATS)})"
+                )
+        last: list[Tensor] = []
+
+        def read(weight: str) -> HostWeight:
+            while last:
+                last.pop().release()
+            last.extend(self.tensors_of(weight))
+            place = self.places[weight]
+            tensors = [_decode(tensor) for tensor in last]
+            return place.take(weight, _stacked(tensors) if place.by_expert else tensors[0])
+
+        return Weights(self.config, self._form, read)
+
+    def tensors_of(self, weight: str) -> list[Tensor]:
+        return [self.used[name] for name in self.places[weight].names()]
+
+    def _form(self, weight: str) -> Form:
+        place = self.places[weight]
+        first, *others = {_decode(tensor).form for tensor in self.tensors_of(weight)}
+        coding = place.stored.coding
+        if others or (coding and (coding.in_float32 or not first.is_float)):
+            first = Form("F32")
+        return Form(first.type, place.columns or first.columns)
 
 
-def checked_config(origin: str, family: Family, end_tokens: Iterable[int], **values: Any) -> Config:
-    """A `Config` from a file's values, whose faults are the file's and not the caller's."""
-    possible = tuple(token for token in dict.fromkeys(end_tokens) if 0 <= token < values["vocab_size"])
-    try:
-        return Config(**{**values, **family.fixed}, family=family.model_type, eos_tokens=possible)
-    except InputError as error:
-        raise FileError(f"{origin}: {error}") from error
+def _decode(tensor: Tensor) -> HostWeight:
+    return HostWeight.from_bytes(tensor.type, tensor.shape, tensor.raw)
 
 
-def match_tensors(
-    origin: Path, config: Config, tensors: Mapping[str, Tensor], stored_name: Callable[[str], str]
-) -> dict[str, str]:
-    """The tensor for each of the config's weights. Refuses any that is missing, misshapen or unused."""
+def _stacked(experts: list[HostWeight]) -> HostWeight:
+    if len({expert.form for expert in experts}) > 1:
+        return HostWeight.from_values(np.stack([expert.values().astype(np.float32) for expert in experts]))
+    return replace(experts[0], data=np.stack([expert.data for expert in experts]))
+
+
+def match_tensors(origin: Path, config: Config, layout: Layout, tensors: Mapping[str, Tensor]) -> dict[str, Place]:
+    """The place of each of the config's weights. Refuses any tensor that is missing, misshapen or unused."""
     if config.layers > len(tensors):
         raise FileError(f"{origin} has {len(tensors)} tensors, too few for the {config.layers:,} layers of its config")
-    shapes = config.weight_shapes()
-    names = {weight: stored_name(weight) for weight in shapes}
-    if missing := [name for name in names.values() if name not in tensors]:
+    places = find_places(layout, config, prefer=lambda place: place.name() in tensors)
+    if missing := [place.name() for place in places if place.name() not in tensors]:
         raise FileError(f"{origin} lacks tensors that its config calls for: {_some(missing)}")
-    for weight, name in names.items():
-        if tensors[name].shape != shapes[weight]:
-            raise FileError(f"{origin}: {name!r} has shape {tensors[name].shape}, but its config says {shapes[weight]}")
-    if unused := sorted(tensors.keys() - names.values()):
-        raise FileError(f"{origin} has tensors that its {config.family} config leaves unused: {_some(unused)}")
-    return names
+    unused = dict(tensors)
+    for place in places:
+        shape = place.shape
+        for name in place.names():
+            if name not in tensors:
+                raise FileError(f"{origin} lacks tensors that its config calls for: {name!r}")
+            if tensors[name].shape != shape:
+                raise FileError(f"{origin}: {name!r} has shape {tensors[name].shape}, but its config says {shape}")
+            unused.pop(name, None)
+    if unused:
+        raise FileError(f"{origin} has tensors that its {config.family} config leaves unused: {_some(sorted(unused))}")
+    return {weight: place for place in places for weight in place.weights}
+
+
+def name_in(layout: Layout, weight: str) -> str:
+    """The preferred name of a weight outside the layers."""
+    return next(stored.name for stored in layout if stored.weights == (weight,))
+
+
+def same_bytes(first: Tensor, second: Tensor) -> bool:
+    step = 1 << 24
+    same = (first.type, first.shape, first.nbytes) == (second.type, second.shape, second.nbytes) and all(
+        np.array_equal(first.raw[start : start + step], second.raw[start : start + step])
+        for start in range(0, first.nbytes, step)
+    )
+    first.release()
+    second.release()
+    return same
 
 
 def _some(names: list[str]) -> str:

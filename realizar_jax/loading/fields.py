@@ -10,6 +10,7 @@ import numpy as np
 from realizar_jax.errors import FileError, UnsupportedError
 
 MAX_SIZE = 2**31 - 1
+_LONGEST_ARRAY = 1 << 16  # Longer than any setting, so a cut one is still refused.
 _FLOAT32 = np.finfo(np.float32)
 
 
@@ -27,8 +28,7 @@ class Fields:
         value = self.values.get(self.prefix + key)
         if value is None:
             return default
-        # No setting is an array, so one is wanted only for an error message.
-        return value[:8].tolist() if isinstance(value, np.ndarray) else value
+        return value[:_LONGEST_ARRAY].tolist() if isinstance(value, np.ndarray) else value
 
     def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self.get(key, default)
@@ -38,9 +38,36 @@ class Fields:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not float(_FLOAT32.tiny) <= value <= float(_FLOAT32.max):
+        if not _is_positive(value):
             raise self.malformed(key, "a positive number in float32's range")
         return float(value)
+
+    def numbers(self, key: str) -> tuple[float, ...]:
+        values = self.get(key)
+        if not isinstance(values, list | tuple) or not all(map(_is_positive, values)):
+            raise self.malformed(key, "a list of positive numbers")
+        return tuple(map(float, values))
+
+    def integers(self, key: str) -> list[int]:
+        """One, a list of them, or none."""
+        value = self.get(key, [])
+        values = list(value) if isinstance(value, list | tuple) else [value]
+        if any(type(each) is not int for each in values):
+            raise self.malformed(key, "an integer or a list of them")
+        return values
+
+    def section(self, key: str) -> "Fields":
+        """An object within this one, which may be missing."""
+        inner, prefix = self.get(key, {}), f"{self.prefix}{key}."
+        if not isinstance(inner, Mapping):
+            raise self.malformed(key, "an object")
+        return Fields({f"{prefix}{name}": value for name, value in inner.items()}, self.origin, prefix)
+
+    def own(self) -> dict[str, Any]:
+        """Everything under the prefix, unchecked."""
+        return {
+            key.removeprefix(self.prefix): value for key, value in self.values.items() if key.startswith(self.prefix)
+        }
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)
@@ -76,3 +103,7 @@ class Fields:
         others = f" (supported: {', '.join(map(repr, supported))})" if supported else ""
         setting = f"{self.prefix + key!r} = {reprlib.repr(self.get(key))}"
         return UnsupportedError(f"{self.origin}: {setting} is not supported{others}")
+
+
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and float(_FLOAT32.tiny) <= value <= float(_FLOAT32.max)

@@ -1,107 +1,80 @@
-"""A checkpoint from a GGUF file, read as llama.cpp reads it."""
+"""A checkpoint from a GGUF file."""
 
-from collections.abc import Mapping
-from pathlib import Path
+import json
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from realizar_jax.errors import FileError
-from realizar_jax.formats.gguf import read_gguf
-from realizar_jax.formats.tensor import Tensor
-from realizar_jax.loading.checkpoint import Checkpoint, checked_config, match_tensors
-from realizar_jax.loading.families import FAMILIES
-from realizar_jax.loading.families.family import Family
+from realizar_jax.formats.tensor import Contents, Tensor
+from realizar_jax.loading import families
+from realizar_jax.loading.checkpoint import Checkpoint, match_tensors, name_in
 from realizar_jax.loading.fields import Fields
+from realizar_jax.loading.gguf_settings import DIVISOR_TENSORS, Divisors, gguf_family, read_settings
+from realizar_jax.loading.own_settings import OWN_KEY, read_own
+from realizar_jax.loading.settings import Overrides, read_config
 from realizar_jax.model.config import Config
-from realizar_jax.model.rope import LongRope
 from realizar_jax.text.from_gguf import end_tokens
 
-_ROPE_DIVISORS = "rope_freqs.weight"
-
-# Keys that change the maths, with the values at which they do not.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "rope.scaling.type": ("none", "linear"),
-    "rope.scaling.factor": (0, 1),
-    "rope.scale_linear": (0, 1),
-    "rope.scaling.attn_factor": (1,),
-    "expert_count": (0,),
-    "expert_used_count": (0,),
-    "attention.causal": (True,),
-    "hidden_activation": ("silu", "swish"),
-    "pooling_type": (0,),
-}
-_INFORMATIVE = ("rope.scaling.original_context_length", "rope.scaling.finetuned", "vocab_size_unpadded")
-
-# GGUF has no keys for these switches. Each is on if the weight beside it is stored.
-_SHOWN_BY = {
-    "qkv_bias": "layers.0.attention.q_bias",
-    "attention_out_bias": "layers.0.attention.out_bias",
-    "mlp_bias": "layers.0.mlp.down_bias",
-}
+# These describe one file, and would be untrue of another made from it.
+_NOT_NOTES = {f"general.{key}" for key in ("architecture", "alignment", "file_type", "quantization_version")}
+_MOST_DIVISORS = 1 << 16
 
 
-def gguf_checkpoint(path: Path) -> Checkpoint:
-    file = read_gguf(path)
-    general = Fields(file.metadata, str(path), prefix="general.")
-    general.allow_only("type", "model")
-    family: Family = general.choice("architecture", {family.architecture: family for family in FAMILIES})
-    config = _config(Fields(file.metadata, str(path), prefix=f"{family.architecture}."), family, file.tensors)
-    weights = {name: tensor for name, tensor in file.tensors.items() if name != _ROPE_DIVISORS}
-    names = match_tensors(path, config, weights, lambda weight: family.stored(weight).gguf)
-    return Checkpoint(config, file.paths, file.tensors, names, family.interleaved_in_gguf)
+def gguf_checkpoint(contents: Contents, overrides: Overrides) -> Checkpoint:
+    origin, metadata, tensors = str(contents.paths[0]), contents.metadata, contents.tensors
+    embedding = tensors.get(name := name_in(gguf_family(metadata, origin, overrides).gguf, "embedding"))
+    if embedding is None or len(embedding.shape) != 2:
+        raise FileError(f"{origin} lacks the matrix {name!r}")
+    config = gguf_config(metadata, origin, embedding.shape[0], tensors, read_divisors(origin, tensors), overrides)
+
+    # Layers that predict further tokens follow the model's own.
+    predicts = metadata.get(f"{metadata['general.architecture']}.nextn_predict_layers")
+    other_parts = tuple(name for name in tensors if predicts and _layer_of(name) >= config.layers)
+    used = {name: tensors[name] for name in tensors.keys() - {*other_parts, *DIVISOR_TENSORS}}
+    places = match_tensors(contents.paths[0], config, families.get(config.family).gguf, used)
+    notes = {key: value for key, value in metadata.items() if key.startswith("general.") and key not in _NOT_NOTES}
+    return Checkpoint(config, contents, used, places, other_parts, notes)
 
 
-def _config(fields: Fields, family: Family, tensors: Mapping[str, Tensor]) -> Config:
-    for key, neutral in _NEUTRAL.items():
-        fields.allow_only(key, *neutral)
-    for key in _INFORMATIVE:
-        fields.get(key)
-
-    width, heads = fields.size("embedding_length"), fields.size("attention.head_count")
-    head_size = fields.size("attention.key_length", width // heads)
-    context_length = fields.size("context_length")
-    fields.allow_only("attention.value_length", head_size)
-    fields.allow_only("rope.dimension_count", head_size)
-    if 0 < fields.size("attention.sliding_window", 0, least=0) < context_length:
-        raise fields.unsupported("attention.sliding_window")
-
-    embedding = family.stored("embedding").gguf
-    if embedding not in tensors or len(tensors[embedding].shape) != 2:
-        raise FileError(f"{fields.origin} lacks the matrix {embedding!r}")
-    config = checked_config(
-        fields.origin,
-        family,
-        end_tokens(fields.values),
-        vocab_size=fields.size("vocab_size", tensors[embedding].shape[0]),
-        width=width,
-        layers=fields.size("block_count"),
-        heads=heads,
-        kv_heads=fields.size("attention.head_count_kv", heads),
-        head_size=head_size,
-        ffn_width=fields.size("feed_forward_length"),
-        context_length=context_length,
-        norm_epsilon=_as_written(fields.number("attention.layer_norm_rms_epsilon")),
-        rope_base=_as_written(fields.number("rope.freq_base", 10_000.0)),
-        rope_scaling=(d := _rope_divisors(fields.origin, tensors.get(_ROPE_DIVISORS), head_size)) and LongRope(d, d, 1, 1.0),
-        tied_embeddings=family.stored("head").gguf not in tensors,
-        **{flag: family.stored(weight).gguf in tensors for flag, weight in _SHOWN_BY.items()},
-    )
-    fields.refuse_unseen()
-    return config
+def gguf_config(
+    metadata: Mapping[str, Any],
+    origin: str,
+    vocab_size: int,
+    names: Collection[str],
+    divisors: Divisors,
+    overrides: Overrides = None,
+) -> Config:
+    own = read_own(_parsed(metadata, origin), origin)["settings"] if OWN_KEY in metadata else {}
+    chosen = {key: own[key] for key in ("model_type",) if key in own} | dict(overrides or {})
+    family = gguf_family(metadata, origin, chosen)
+    fields = Fields(metadata, origin, prefix=f"{metadata['general.architecture']}.")
+    settings = read_settings(fields, family, vocab_size, names, divisors) | {"eos_token_id": end_tokens(metadata)}
+    return read_config(settings | own | {"model_type": family.model_type}, origin, overrides)
 
 
-def _as_written(number: float) -> float:
-    """The shortest decimal with the same float32, so that 1e-5 equals the 1e-5 of config.json."""
-    return float(str(np.float32(number)))
+def read_divisors(origin: str, tensors: Mapping[str, Tensor]) -> Divisors:
+    divisors = {}
+    for name in DIVISOR_TENSORS:
+        if (tensor := tensors.get(name)) is None:
+            continue
+        if tensor.type != "F32" or len(tensor.shape) != 1 or tensor.shape[0] > _MOST_DIVISORS:
+            raise FileError(f"{origin}: {name!r} is {tensor.type} {tensor.shape}, not a short F32 vector")
+        divisors[name] = tensor.raw.view("<f4")
+        if not np.all(np.isfinite(divisors[name]) & (divisors[name] > 0)):
+            raise FileError(f"{origin}: {name!r} has values that are not positive and finite")
+    return divisors
 
 
-def _rope_divisors(origin: str, tensor: Tensor | None, head_size: int) -> tuple[float, ...] | None:
-    if tensor is None:
-        return None
-    if (tensor.type, tensor.shape) != ("F32", (head_size // 2,)):
-        raise FileError(f"{origin}: {_ROPE_DIVISORS!r} is {tensor.type} {tensor.shape}, not F32 ({head_size // 2},)")
-    divisors = tensor.raw.view("<f4")
-    if not np.all(np.isfinite(divisors) & (divisors > 0)):
-        raise FileError(f"{origin}: {_ROPE_DIVISORS!r} has values that are not positive and finite")
-    return tuple(divisors.tolist())
+def _parsed(metadata: Mapping[str, Any], origin: str) -> Any:
+    try:
+        return json.loads(metadata[OWN_KEY])
+    except (TypeError, ValueError, RecursionError) as error:
+        raise FileError(f"{origin}: {OWN_KEY} is not valid JSON") from error
+
+
+def _layer_of(name: str) -> int:
+    found = re.match(r"blk\.([0-9]{1,9})\.", name)
+    return int(found[1]) if found else -1

@@ -9,8 +9,8 @@ DELAY_SECONDS = 1.0
 
 
 @contextmanager
-def byte_progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function to call with each count of bytes done. Draws in a terminal or a notebook, never in a log."""
+def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call with each amount of work done. Draws in a terminal or a notebook, never in a log."""
     started, done, bar = time.monotonic(), 0, None
 
     def advance(count: int) -> None:
@@ -28,11 +28,11 @@ def byte_progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
 @contextmanager
 def _bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
     from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress
+    from rich.progress import BarColumn, Progress, TaskProgressColumn
 
     console = Console(file=sys.stderr)
     hidden = not (console.is_terminal or console.is_jupyter)
-    columns = (title, BarColumn(), DownloadColumn())
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=hidden) as progress:
-        task = progress.add_task(title, total=total)
-        yield lambda done: progress.update(task, completed=done)
+    columns = (title, BarColumn(), TaskProgressColumn())
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=hidden) as bar:
+        task = bar.add_task(title, total=total)
+        yield lambda done: bar.update(task, completed=done)

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from realizar_jax.weights.formats import FORMATS, FloatFormat
+from realizar_jax.weights.unpack import unpack_rows
 
 _FLOAT_TYPES = {format.dtype: name for name, format in FORMATS.items() if isinstance(format, FloatFormat)}
 
@@ -36,6 +37,22 @@ class Columns:
         return values.reshape(*values.shape[:-1], len(order), self.run)[..., order, :].reshape(values.shape)
 
 
+class Form(NamedTuple):
+    """How a weight is held."""
+
+    type: str
+    columns: Columns | None = None
+
+    @property
+    def is_float(self) -> bool:
+        return isinstance(FORMATS[self.type], FloatFormat)
+
+    def can_move_to(self, columns: Columns | None) -> bool:
+        """Whether it can take that order of columns with no block cut."""
+        runs = [each.run for each in (self.columns, columns) if each]
+        return columns == self.columns or all(run % FORMATS[self.type].block == 0 for run in runs)
+
+
 @dataclass(frozen=True, eq=False)
 class HostWeight:
     type: str
@@ -54,8 +71,8 @@ class HostWeight:
         return cls(_FLOAT_TYPES[values.dtype], values)
 
     @property
-    def is_float(self) -> bool:
-        return isinstance(FORMATS[self.type], FloatFormat)
+    def form(self) -> Form:
+        return Form(self.type, self.columns)
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -73,7 +90,5 @@ class HostWeight:
 
     def values(self) -> np.ndarray:
         """As floats: its own if it holds floats, and otherwise float32."""
-        from realizar_jax.weights.unpack import unpack_rows
-
-        values = self.data if self.is_float else unpack_rows(self.type, self.raw).reshape(self.stored_shape)
+        values = self.data if self.form.is_float else unpack_rows(self.type, self.raw).reshape(self.stored_shape)
         return self.columns.restored(values) if self.columns else values

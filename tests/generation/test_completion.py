@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 import realizar_jax as rj
-from realizar_jax.loading.synthetic import PRESETS
+from realizar_jax.loading.presets import PRESETS
 
 END = 2
 CHAT = [{"role": "user", "content": "Hi"}]

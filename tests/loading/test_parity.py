@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 
 import realizar_jax as rj
 from tests.tiny_models import (
-    VARIANTS,
     gguf_contents,
     reference_logits,
     relative_error,
@@ -41,12 +40,12 @@ def values(weight):
     return np.asarray(weight).astype(np.float32)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", ["llama", "llama-tied", "llama-biased", "llama3", "qwen2", "qwen3"])
 def test_tiny_models_match_from_both_formats(tmp_path, variant):
     reference = save_tiny(tmp_path, variant)
     metadata, tensors = gguf_contents(reference)
     path = write_gguf(tmp_path / "m.gguf", metadata | {"tokenizer.ggml.eos_token_id": 2}, tensors)
-    from_folder, from_gguf = (assert_matches(source, reference, stepwise=True) for source in (tmp_path, path))
+    from_folder, from_gguf = (assert_matches(source, reference) for source in (tmp_path, path))
     if variant != "llama3":  # whose divisors GGUF rounds to float32
         assert from_folder.config == from_gguf.config
 

@@ -1,81 +1,61 @@
-"""What tells one family of checkpoints from another, and the conventions that most of them share."""
+"""What tells one family of checkpoints from another."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from realizar_jax.loading.families import usual
+from realizar_jax.loading.fields import Fields
+from realizar_jax.loading.layout import Layout
+from realizar_jax.model.config import Config
 
-class Stored(NamedTuple):
-    """A tensor's name in each format. `{}` stands for the layer's index."""
-
-    safetensors: str
-    gguf: str
-
-
-def projection(ours: str, safetensors: str, gguf: str) -> dict[str, Stored]:
-    """The names of a matrix in each layer, and of its bias."""
-    return {
-        f"layers.{{}}.{ours}{suffix}": Stored(f"model.layers.{{}}.{safetensors}.{kind}", f"blk.{{}}.{gguf}.{kind}")
-        for suffix, kind in (("", "weight"), ("_bias", "bias"))
-    }
+Settings = dict[str, Any]
+"""Keys and values as config.json has them. The other formats are translated into these."""
 
 
-USUAL_TENSORS = {
-    "embedding": Stored("model.embed_tokens.weight", "token_embd.weight"),
-    "layers.{}.attention.norm": Stored("model.layers.{}.input_layernorm.weight", "blk.{}.attn_norm.weight"),
-    **projection("attention.q", "self_attn.q_proj", "attn_q"),
-    **projection("attention.k", "self_attn.k_proj", "attn_k"),
-    **projection("attention.v", "self_attn.v_proj", "attn_v"),
-    **projection("attention.out", "self_attn.o_proj", "attn_output"),
-    "layers.{}.mlp.norm": Stored("model.layers.{}.post_attention_layernorm.weight", "blk.{}.ffn_norm.weight"),
-    **projection("mlp.gate", "mlp.gate_proj", "ffn_gate"),
-    **projection("mlp.up", "mlp.up_proj", "ffn_up"),
-    **projection("mlp.down", "mlp.down_proj", "ffn_down"),
-    "final_norm": Stored("model.norm.weight", "output_norm.weight"),
-    "head": Stored("lm_head.weight", "output.weight"),
-}
+class Rule(NamedTuple):
+    """Fields of `Config` that are more than one key's value."""
 
-USUAL_KEYS = {
-    "vocab_size": "vocab_size",
-    "width": "hidden_size",
-    "layers": "num_hidden_layers",
-    "heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "head_size": "head_dim",
-    "ffn_width": "intermediate_size",
-    "context_length": "max_position_embeddings",
-    "norm_epsilon": "rms_norm_eps",
-}
+    read: Callable[[Fields, Mapping[str, Any]], dict[str, Any]]
+    """Is given the fields read so far, and gives more."""
+    write: Callable[[Config], Settings]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Family:
     model_type: str
     """Its name in config.json, and in `Config.family`."""
+    transformers_class: str
     architecture: str
     """Its name in GGUF."""
-    tensors: Mapping[str, Stored]
-    """By our name for each weight."""
+
     keys: Mapping[str, str]
-    """The key of config.json for each number in `Config`."""
-    flags: Mapping[str, str]
-    """The key of config.json for each switch in `Config` that a checkpoint may turn on."""
+    """The key of config.json for each field of `Config` that is one key's value."""
     defaults: Mapping[str, Any]
     """What transformers takes for the keys that config.json omits."""
+    rules: tuple[Rule, ...] = ()
     fixed: Mapping[str, Any] = field(default_factory=dict)
     """The fields of `Config` that hold for the whole family, and that no file announces."""
-    interleaved_in_gguf: tuple[str, ...] = ()
-    """The weights whose rows llama.cpp's converter reorders, so that RoPE turns neighbouring pairs."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Other spellings of keys."""
+    only: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    """Keys that change the maths, with the values that are supported."""
 
-    def stored(self, weight: str) -> Stored:
-        pattern, layer = split_layer(weight)
-        return Stored(*(name.format(layer) for name in self.tensors[pattern]))
+    safetensors: Layout = usual.SAFETENSORS
+    buffers: str = r"rotary_emb\.inv_freq$"
+    """Matches the stored tensors that transformers recomputes."""
+    wrapper: str | None = None
+    """The `model_type` of checkpoints that hold this model under `text_config`."""
+    other_parts: str = "(?!)"
+    """Matches the tensors of parts that the text model does not use, such as a vision tower."""
 
+    gguf: Layout = usual.GGUF
+    gguf_marked_by: str | None = None
+    """For families that share an architecture: the field of `Config` that only this one has."""
+    gguf_assumes: Callable[[Settings], Settings] = lambda settings: {}
+    """What llama.cpp takes for the settings that a GGUF does not store."""
+    gguf_extras: Callable[[Config], dict[str, Any]] = lambda config: {}
+    """Metadata that llama.cpp insists on and that changes nothing here."""
 
-def split_layer(weight: str) -> tuple[str, str]:
-    """A weight's name with `{}` in place of its layer's index, and that index if it has one."""
-    match weight.split(".", 2):
-        case ["layers", layer, rest]:
-            return f"layers.{{}}.{rest}", layer
-        case _:
-            return weight, ""
+    def __repr__(self) -> str:
+        return f"Family({self.model_type!r}, architecture={self.architecture!r})"

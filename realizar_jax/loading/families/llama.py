@@ -1,18 +1,16 @@
 """Llama 1 to 3, and the models built like them, such as SmolLM2 and TinyLlama."""
 
-from realizar_jax.loading.families.family import USUAL_KEYS, USUAL_TENSORS, Family
+from realizar_jax.loading.families import usual
+from realizar_jax.loading.families.arrangements import neighbouring_pairs
+from realizar_jax.loading.families.family import Family
+
+_Q, _K = (usual.module(f"{usual.BLOCK}attn_{x}", f"attention.{x}", rows=neighbouring_pairs) for x in "qk")
 
 LLAMA = Family(
     model_type="llama",
+    transformers_class="LlamaForCausalLM",
     architecture="llama",
-    tensors=USUAL_TENSORS,
-    keys=USUAL_KEYS,
-    flags={
-        "tied_embeddings": "tie_word_embeddings",
-        "qkv_bias": "attention_bias",
-        "attention_out_bias": "attention_bias",
-        "mlp_bias": "mlp_bias",
-    },
-    defaults={"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "eos_token_id": 2},
-    interleaved_in_gguf=tuple(f"layers.{{}}.attention.{name}" for name in ("q", "k", "q_bias", "k_bias")),
+    keys=usual.KEYS | usual.ACTIVATION | usual.ATTENTION_BIAS | {"mlp_bias": "mlp_bias"},
+    defaults=usual.DEFAULTS | {"max_position_embeddings": 2048, "eos_token_id": 2},
+    gguf=usual.gguf_attention(_Q, _K) + usual.GGUF,
 )

@@ -1,22 +1,31 @@
-"""Qwen3: a norm on each head of Q and K, and a head size of its own."""
+"""Qwen3, dense and with experts: a norm on each head of Q and K."""
 
-from realizar_jax.loading.families.family import USUAL_KEYS, USUAL_TENSORS, Family, Stored
+from dataclasses import replace
+
+from realizar_jax.loading.families import usual
 from realizar_jax.loading.families.qwen2 import QWEN2
+from realizar_jax.loading.families.rules import DENSE_LAYERS, every_layer, layer_kinds
 
-QWEN3 = Family(
+EXPERTS = {"experts": "num_experts", "active_experts": "num_experts_per_tok", "expert_width": "moe_intermediate_size"}
+
+QWEN3 = replace(
+    QWEN2,
     model_type="qwen3",
+    transformers_class="Qwen3ForCausalLM",
     architecture="qwen3",
-    tensors={
-        **USUAL_TENSORS,
-        "layers.{}.attention.q_norm": Stored("model.layers.{}.self_attn.q_norm.weight", "blk.{}.attn_q_norm.weight"),
-        "layers.{}.attention.k_norm": Stored("model.layers.{}.self_attn.k_norm.weight", "blk.{}.attn_k_norm.weight"),
-    },
-    keys=USUAL_KEYS,
-    flags={
-        "tied_embeddings": "tie_word_embeddings",
-        "qkv_bias": "attention_bias",
-        "attention_out_bias": "attention_bias",
-    },
+    keys={**QWEN2.keys, **usual.ATTENTION_BIAS},
     defaults={**QWEN2.defaults, "head_dim": 128},
     fixed={"qk_norm": True},
+)
+
+QWEN3_MOE = replace(
+    QWEN3,
+    model_type="qwen3_moe",
+    transformers_class="Qwen3MoeForCausalLM",
+    architecture="qwen3moe",
+    keys={**QWEN3.keys, **EXPERTS, "normalized_routing": "norm_topk_prob"},
+    defaults={**QWEN2.defaults, "num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8},
+    rules=(layer_kinds("sliding_attention", every_layer, listed=False, switch="use_sliding_window"), DENSE_LAYERS),
+    aliases={"num_local_experts": "num_experts"},
+    gguf_assumes=lambda _: {"norm_topk_prob": True},
 )

@@ -10,7 +10,7 @@ import pytest
 from jax.experimental import topologies
 
 import realizar_jax as rj
-from realizar_jax.loading.synthetic import PRESETS
+from realizar_jax.loading.presets import PRESETS
 from realizar_jax.ops import gpu
 from tests.ops.gpu.layouts import for_gpu
 

@@ -1,0 +1,34 @@
+"""From a source to its checkpoint, in whichever format it is."""
+
+from realizar_jax.errors import FileError
+from realizar_jax.loading.checkpoint import Checkpoint
+from realizar_jax.loading.from_apr import apr_checkpoint
+from realizar_jax.loading.from_gguf import gguf_checkpoint
+from realizar_jax.loading.from_safetensors import safetensors_checkpoint
+from realizar_jax.loading.settings import Overrides, checked_overrides
+from realizar_jax.loading.source import Source
+from realizar_jax.text.apr import tokenizer_from_apr
+from realizar_jax.text.from_folder import tokenizer_files, tokenizer_from_folder
+from realizar_jax.text.from_gguf import tokenizer_from_gguf
+from realizar_jax.text.tokenizer import Tokenizer
+
+
+def open_checkpoint(source: Source, overrides: Overrides = None) -> Checkpoint:
+    overrides = checked_overrides(overrides)
+    if source.format == "safetensors":
+        return safetensors_checkpoint(source, overrides)
+    return (gguf_checkpoint if source.format == "gguf" else apr_checkpoint)(source.contents(), overrides)
+
+
+def open_tokenizer(source: Source) -> Tokenizer:
+    if source.format in ("gguf", "apr"):
+        return (tokenizer_from_gguf if source.format == "gguf" else tokenizer_from_apr)(source.contents().metadata)
+    if not has_tokenizer(source):
+        raise FileError(f"{source.label} has no tokenizer: no tokenizer.json, tokenizer.model or vocab.json")
+    return tokenizer_from_folder(source.fetch(tokenizer_files(source.names)))
+
+
+def has_tokenizer(source: Source) -> bool:
+    if source.format in ("gguf", "apr"):
+        return not source.contents().metadata.keys().isdisjoint(("tokenizer.ggml.tokens", "tokenizer.vocabulary"))
+    return any(name in source.names for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
