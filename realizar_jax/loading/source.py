@@ -38,10 +38,6 @@ class Source:
     peek: Callable[[Collection[str]], tuple[Path, Opener]] | None = None
     """If given, stands in for `fetch` on files of weights, which are then not downloaded."""
 
-    @property
-    def gguf(self) -> str | None:
-        return self.entry if self.format == "gguf" else None
-
     def contents(self) -> Contents:
         """The entry's metadata and tensors, with those of its other parts or shards, fetched if need be."""
         if self.entry is None:

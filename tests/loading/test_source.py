@@ -1,7 +1,10 @@
+import contextlib
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock
+from urllib.parse import unquote
 
 import huggingface_hub
 import pytest
@@ -21,7 +24,7 @@ class FakeHub:
 
     def __init__(self, remote, cache):
         self.remote, self.cache = remote, cache / "models--owner--model"
-        self.downloaded, self.failure = [], None
+        self.downloaded, self.failure, self.bytes_sent, self.sends_parts = [], None, 0, True
 
     def model_info(self, repo_id, timeout):
         if self.failure or repo_id != REPO:
@@ -40,6 +43,19 @@ class FakeHub:
             (self.cache / "refs" / "main").write_text(COMMIT)
         return str(path)
 
+    @contextlib.contextmanager
+    def stream(self, method, url, headers, **options):
+        content = (self.remote / unquote(url.partition(f"/{REPO}/resolve/{COMMIT}/")[2])).read_bytes()
+        first, last = map(int, headers["Range"].removeprefix("bytes=").split("-"))
+        part = content[first : last + 1] if self.sends_parts else content
+
+        def read():
+            self.bytes_sent += len(part)
+            return part
+
+        extent = {"Content-Range": f"bytes {first}-{first + len(part) - 1}/{len(content)}"}
+        yield MagicMock(status_code=206 if self.sends_parts else 200, headers=extent, read=read)
+
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
@@ -49,6 +65,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(huggingface_hub, "model_info", fake.model_info)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", fake.hf_hub_download)
+    monkeypatch.setattr(huggingface_hub, "get_session", lambda: fake)
     return fake
 
 
@@ -77,6 +94,25 @@ def test_local_forms(tmp_path, monkeypatch):
     assert rj.describe(blob := gguf.rename(folder / "sha256-00")).files == (blob,)
 
 
+@pytest.mark.parametrize("suffix", ["", ".gguf", ".apr", ".safetensors"])
+@pytest.mark.parametrize(
+    ("format", "start"), [("gguf", b"GGUF"), ("apr", b"APR\0"), ("safetensors", b'\x10\0\0\0\0\0\0\0{"a"')]
+)
+def test_content_settles_the_format(tmp_path, suffix, format, start):
+    (path := tmp_path / f"model{suffix}").write_bytes(start)
+    assert resolve(path).format == format
+    assert resolve(tmp_path).format == (format if suffix else None)
+
+
+def test_apr_files_are_chosen_as_gguf_files_are_but_after_them(tmp_path):
+    touch(tmp_path, "m-Q4_K.apr", "m-Q8_0.APR")
+    with pytest.raises(rj.FileError, match=r"several model files.*Q4_K, Q8_0"):
+        resolve(tmp_path)
+    touch(tmp_path, "m-Q8_0.gguf")
+    entries = [resolve(f"{tmp_path}{choice}").entry for choice in ("", ":q8_0", ":Q4_K", ":m-Q8_0.APR")]
+    assert entries == ["m-Q8_0.gguf", "m-Q8_0.gguf", "m-Q4_K.apr", "m-Q8_0.APR"]
+
+
 @pytest.mark.parametrize(
     ("names", "message"),
     [
@@ -94,7 +130,19 @@ def test_folders_without_one_model(tmp_path, names, message):
 
 @pytest.mark.parametrize(
     "source",
-    ["./a/b", "../b", "/no/such", "~/no-such", "~no-such", "a/b/c", "a/b.gguf", "b.safetensors", "gpt2", "remote/b"],
+    [
+        "./a/b",
+        "../b",
+        "/no/such",
+        "~/no-such",
+        "~no-such",
+        "a/b/c",
+        "a/b.gguf",
+        "a/b.apr",
+        "b.safetensors",
+        "gpt2",
+        "remote/b",
+    ],
 )
 def test_a_mistyped_path_never_reaches_the_hub(hub, monkeypatch, source):
     monkeypatch.setattr(huggingface_hub, "model_info", ask := MagicMock())
@@ -165,6 +213,7 @@ def test_only_the_needed_safetensors_files_are_fetched(hub, smollm2):
 
     assert rj.load_tokenizer(REPO).render([{"role": "user", "content": "Hi"}]) == "Hi!"
     assert set(hub.downloaded) == {"tokenizer.json", "chat_template.jinja", "config.json"}
+    rj.load(REPO)
     online = rj.describe(REPO)
     assert set(hub.downloaded) == needed | {"tokenizer.json", "chat_template.jinja"}
 
@@ -173,6 +222,46 @@ def test_only_the_needed_safetensors_files_are_fetched(hub, smollm2):
     online.files[1].unlink()
     with pytest.raises(rj.FileError, match=f"{online.files[1].name} was not downloaded"):
         rj.load(REPO)
+
+
+@pytest.mark.parametrize("name", ["m.gguf", "Q8_0/м 1.apr", "model.safetensors"])
+def test_describing_reads_only_headers(hub, tmp_path, name):
+    """The RoPE factors of the GGUF are a tensor, and so have to be read."""
+    save_tiny(tmp_path / "local", "llama3", vocab_size=40_000)
+    rj.convert(tmp_path / "local", hub.remote if name == "model.safetensors" else hub.remote / name)
+    remote, local = rj.describe(REPO), rj.describe(hub.remote / name)
+    assert remote.config is not None
+    assert remote == replace(local, files=(Path(REPO, name),))
+    assert all(name.endswith(".json") for name in hub.downloaded)
+    assert 0 < hub.bytes_sent < local.nbytes / 8
+    assert rj.load(REPO).config == remote.config
+
+
+def test_describing_shards_with_a_stored_copy_of_a_tied_head(hub):
+    model = tiny_model("llama", vocab_size=80_000)
+    model.lm_head.weight.data.copy_(model.model.embed_tokens.weight)
+    model.save_pretrained(hub.remote, max_shard_size="25MB")
+    model.config.tie_word_embeddings = True
+    model.config.save_pretrained(hub.remote)
+    description = rj.describe(REPO)
+    assert (len(description.files), description.config.tied_embeddings) == (2, True)
+    assert all(name.endswith(".json") for name in hub.downloaded)
+    assert hub.bytes_sent < description.nbytes / 8
+
+
+def test_a_server_that_sends_only_whole_files_is_not_read(hub):
+    write_gguf(hub.remote / "m.gguf", *gguf_contents(tiny_model("llama")))
+    hub.sends_parts = False
+    with pytest.raises(rj.FileError, match="does not send parts"):
+        rj.describe(REPO)
+    assert hub.bytes_sent == 0
+
+
+def test_describing_through_the_real_client_downloads_no_weights(smollm2, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    remote = rj.describe("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert remote == replace(rj.describe(smollm2), files=remote.files)
+    assert {path.suffix for path in tmp_path.glob("*/snapshots/*/*")} == {".json"}
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
