@@ -34,6 +34,7 @@ def run(
     precision: options.Precision = "fast",
     kernels: options.Kernels = "auto",
     device: options.Device = None,
+    override: options.Override = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Answer one prompt."""
@@ -41,12 +42,12 @@ def run(
         prompt = sys.stdin.read().removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
     if not prompt:
         raise rj.InputError("the prompt is empty")
-    sampler = _sampler(temperature, top_k, top_p)
+    sampler, overrides = _sampler(temperature, top_k, top_p), options.parse_overrides(override)
     tokenizer = rj.load_tokenizer(source)
     as_chat = tokenizer.chat_template is not None and not raw
     if system is not None and not as_chat:
         raise rj.InputError(f"--system needs a chat template, and {'--raw turns it off' if raw else 'there is none'}")
-    model = rj.load(source, precision=precision, kernels=kernels, device=device)
+    model = rj.load(source, precision=precision, kernels=kernels, device=device, overrides=overrides)
     request = [*_opening(system), {"role": "user", "content": prompt}] if as_chat else prompt
     pieces = rj.stream(
         model, tokenizer, request, max_new_tokens=max_new_tokens, stop=stop or (), seed=seed, sampler=sampler
@@ -73,13 +74,14 @@ def chat(
     precision: options.Precision = "fast",
     kernels: options.Kernels = "auto",
     device: options.Device = None,
+    override: options.Override = None,
 ) -> None:
     """Hold a conversation, one line of input a turn."""
-    sampler = _sampler(temperature, top_k, top_p)
+    sampler, overrides = _sampler(temperature, top_k, top_p), options.parse_overrides(override)
     tokenizer = rj.load_tokenizer(source)
     if tokenizer.chat_template is None:
         raise rj.InputError(f"{source} has no chat template: use `run` to continue plain text")
-    model = rj.load(source, precision=precision, kernels=kernels, device=device)
+    model = rj.load(source, precision=precision, kernels=kernels, device=device, overrides=overrides)
     interactive = sys.stdin.isatty()
     if interactive:
         note("Ctrl-C stops an answer, and Ctrl-D ends the chat.")

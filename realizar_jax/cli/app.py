@@ -10,6 +10,7 @@ import typer
 
 from realizar_jax.cli.answers import chat, run
 from realizar_jax.cli.bench import bench
+from realizar_jax.cli.convert import convert
 from realizar_jax.cli.info import info
 from realizar_jax.cli.output import note
 from realizar_jax.errors import RealizarError
@@ -17,7 +18,7 @@ from realizar_jax.errors import RealizarError
 NAME = "realizar-jax"
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (run, chat, info, bench):
+for command in (run, chat, info, convert, bench):
     app.command()(command)
 
 
@@ -31,7 +32,7 @@ def _print_version(asked: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Run GGUF and SafeTensors language models on JAX."""
+    """Run GGUF, SafeTensors and APR language models on JAX."""
 
 
 def main(args: Sequence[str] | None = None) -> None:

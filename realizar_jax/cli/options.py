@@ -1,9 +1,12 @@
 """The arguments that several commands take."""
 
-from typing import Annotated
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from realizar_jax.errors import InputError
 from realizar_jax.ops import options
 
 Source = Annotated[
@@ -12,6 +15,10 @@ Source = Annotated[
 Precision = Annotated[options.Precision, Option(help="fast may round activations; exact keeps them in float32.")]
 Kernels = Annotated[options.Kernels, Option(help="auto is the best for the device; reference is plain jax.numpy.")]
 Device = Annotated[str | None, Option(help="cpu, gpu or gpu:N. By default, a GPU if JAX finds one.")]
+Override = Annotated[
+    list[str] | None,
+    Option(metavar="KEY=VALUE", help="Set a key of config.json, for any format, to JSON or text. May be repeated."),
+]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 System = Annotated[str | None, Option(help="A system message.")]
@@ -21,3 +28,22 @@ TopK = Annotated[int, Option(help="Draw among this many tokens. 0 is all.")]
 TopP = Annotated[float, Option(help="Draw among the fewest tokens that hold this share of the probability.")]
 Seed = Annotated[int | None, Option(help="Repeats a draw. By default, one is chosen and reported.")]
 Stop = Annotated[list[str] | None, Option(help="End the answer before this text. May be repeated.")]
+
+
+def pairs(option: str, texts: list[str] | None) -> Iterator[tuple[str, str]]:
+    for text in texts or ():
+        left, equals, right = text.partition("=")
+        if not (left.strip() and equals):
+            raise InputError(f"{option} takes a name, = and a value, not {text!r}")
+        yield left.strip(), right.strip()
+
+
+def parse_overrides(texts: list[str] | None) -> dict[str, Any] | None:
+    return {key: _json_or_text(value) for key, value in pairs("--override", texts)} or None
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text

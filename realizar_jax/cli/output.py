@@ -7,6 +7,7 @@ from typing import Any
 
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(0x20), *range(0x7F, 0xA0))}
 _CONTROLS_BUT_LAYOUT = {code: escape for code, escape in _CONTROLS.items() if chr(code) not in "\n\t"}
+_WIDEST_NAME = 64
 
 
 def write(text: str) -> None:
@@ -23,7 +24,7 @@ def write_json(report: Mapping[str, Any]) -> None:
 
 def write_fields(fields: Mapping[str, object]) -> None:
     """One line for each name and its value, in two columns."""
-    width = max(map(len, fields))
+    width = min(max(map(len, fields)), _WIDEST_NAME)
     for name, value in fields.items():
         write(f"{name:{width}}  {value}".translate(_CONTROLS) + "\n")
 

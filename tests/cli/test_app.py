@@ -26,6 +26,12 @@ def test_version(command, pytestconfig):
         (("bench", "TINY"), "context of 256"),
         (("bench", "TINY", "--weights", "Q8_0"), "--weights"),
         (("bench", "tiny", "--weights", "Q9"), "Q9"),
+        (("bench", "tiny", "--override", "a=1"), "--override"),
+        (("info", "TINY", "--override", "=1"), "--override takes"),
+        (("run", "TINY", "word " * 30, "--override", "max_position_embeddings=20"), "context of 20"),
+        (("bench", "TINY", "--override", "max_position_embeddings=20"), "context of 20"),
+        (("chat", "TINY", "--override", "model_type=mamba"), "mamba"),
+        (("convert", "TINY", "m.gguf", "--rule", "Q8_0"), "--rule takes"),
     ],
 )
 def test_an_error_is_one_line(command, tiny, args, cause):
