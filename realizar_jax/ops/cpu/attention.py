@@ -1,10 +1,13 @@
 """The kernel behind `attend`: store the new keys and values, then attend in blocks with a running softmax.
 
-It reads only the filled part of the cache, once for all the heads that share it. Blocks start at fixed slots, so a
-token's result is the same whether it arrives alone or in a prompt.
+It reads only the blocks that some token sees, once for all the heads that share them. Blocks start at fixed slots, so
+a token's result is the same whether it arrives alone or in a prompt.
 """
 
 import functools
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,14 +17,14 @@ from llvmlite import ir
 
 from realizar_jax.ops.attention import Attend
 from realizar_jax.ops.cpu import library, maths
-from realizar_jax.ops.cpu.emit import CACHE_LINE, F32, I32, I64, Code, Value, Variable, ceil_div, vector
+from realizar_jax.ops.cpu.emit import CACHE_LINE, F32, I1, I32, I64, Code, Value, Variable, ceil_div, vector
 from realizar_jax.ops.cpu.isa import InstructionSet
 from realizar_jax.ops.cpu.pool import link_pool, parallel
 from realizar_jax.ops.cpu.xla_abi import Handler
 from realizar_jax.ops.operation import Arrays
 
 HEAD_SIZES = range(16, 513, 16)
-_BLOCK = 64  # Keys at a time.
+_BLOCK = 64  # Keys at a time, and the bits of an integer.
 _LARGEST_TILE = 6  # Queries at a time.
 _QUERY_BYTES = 64 << 10  # The queries of one task. They are on the stack, as are their results.
 _LOWEST = float(jnp.finfo(jnp.float32).min)
@@ -32,6 +35,9 @@ class _Variant:
     size: int
     dtype: str
     tile: int
+    pairs: int
+    cap: float | None
+    window: int | None
     q_epsilon: float | None
     k_epsilon: float | None
 
@@ -49,8 +55,9 @@ class _Buffers(NamedTuple):
     k: Value
     v: Value
     slots: Value
-    cos: Value
-    sin: Value
+    scale: Value
+    cos: Value | None
+    sin: Value | None
     q_norm: Value | None
     k_norm: Value | None
     mixed: Value
@@ -68,31 +75,25 @@ def attend_blocks(call: Attend, isa: InstructionSet) -> Arrays:
     queries = tokens * heads // call.k.shape[2]
     tile = ceil_div(queries, ceil_div(queries, _LARGEST_TILE)) if tokens == 1 else _LARGEST_TILE
     epsilons = (None if norm is None else call.epsilon for norm in (call.q_norm, call.k_norm))
-    name = library.register(write_attend, isa, link_pool(isa), _Variant(size, call.keys.dtype.name, tile, *epsilons))
+    pairs = 0 if call.cos is None else call.cos.shape[-1]
+    variant = _Variant(size, call.keys.dtype.name, tile, pairs, call.cap, call.window, *epsilons)
+    name = library.register(write_attend, isa, link_pool(isa), variant)
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (call.q, call.keys, call.values)]
-    arguments = (
-        call.keys,
-        call.values,
-        call.q,
-        call.k,
-        call.v,
-        call.slots,
-        call.cos,
-        call.sin,
-        call.q_norm,
-        call.k_norm,
-    )
-    return tuple(jax.ffi.ffi_call(name, types, input_output_aliases={0: 1, 1: 2})(*jax.tree.leaves(arguments)))
+    # The scale is an argument, since in some models each layer has its own.
+    arguments = (call.keys, call.values, call.q, call.k, call.v, call.slots, jnp.float32(call.scale))
+    optional = jax.tree.leaves((call.cos, call.sin, call.q_norm, call.k_norm))
+    return tuple(jax.ffi.ffi_call(name, types, input_output_aliases={0: 1, 1: 2})(*arguments, *optional))
 
 
 def write_attend(module: ir.Module, name: str, isa: InstructionSet, pool: str, variant: _Variant) -> None:
     code = Handler(module, name)
     cache, _, q = (code.next_argument() for _ in range(3))
-    k, v, slots, cos, sin = (code.next_argument().data for _ in range(5))
+    k, v, slots, scale = (code.next_argument().data for _ in range(4))
+    cos, sin = (code.next_argument().data if variant.pairs else None for _ in range(2))
     q_norm, k_norm = (None if e is None else code.next_argument().data for e in (variant.q_epsilon, variant.k_epsilon))
     mixed, keys, values = (code.next_result().data for _ in range(3))
     sizes = (q.size(0), q.size(1), q.size(2), cache.size(1), cache.size(2))
-    buffers = _Buffers(q.data, k, v, slots, cos, sin, q_norm, k_norm, mixed, keys, values, *sizes)
+    buffers = _Buffers(q.data, k, v, slots, scale.load(F32), cos, sin, q_norm, k_norm, mixed, keys, values, *sizes)
 
     with parallel(code, pool, buffers.batch * buffers.tokens, buffers) as (token, inside):
         _store_token(inside, variant, token)
@@ -109,14 +110,20 @@ def _slot(buffers: _Buffers, token: Value) -> tuple[Value, Value]:
 
 
 def _rotated(
-    buffers: _Buffers, size: int, head: Value, token: Value, norm: Value | None, epsilon: float | None
+    buffers: _Buffers, variant: _Variant, head: Value, token: Value, norm: Value | None, epsilon: float | None
 ) -> Value:
+    size, pairs = variant.size, variant.pairs
     x = head.load(F32, size)
     if norm is not None and epsilon is not None:
         x = x * maths.inverse_rms(x * x, x.code.value(size), epsilon) * norm.load(F32, size)
-    first, second = x.split(2)
-    cos, sin = ((table + 2 * size * token).load(F32, size // 2) for table in (buffers.cos, buffers.sin))
-    return (first * cos - second * sin).shuffle(range(size), second * cos + first * sin)
+    if buffers.cos is None or buffers.sin is None:
+        return x
+    cos, sin = (
+        (table + 4 * pairs * token).load(F32, pairs).splat(max(pairs, 2)).shuffle([i % pairs for i in range(size)])
+        for table in (buffers.cos, buffers.sin)
+    )
+    partners = x.shuffle([size + i + pairs if i < pairs else i - pairs for i in range(size)], -x)
+    return (x * cos + partners * sin).shuffle([i if i < 2 * pairs else size + i for i in range(size)], x)
 
 
 def _store_token(buffers: _Buffers, variant: _Variant, token: Value) -> None:
@@ -125,9 +132,22 @@ def _store_token(buffers: _Buffers, variant: _Variant, token: Value) -> None:
     with code.when(inside), code.loop(buffers.kv_heads) as head:
         source = 4 * size * (token * buffers.kv_heads + head)
         target = variant.cached_bytes * ((token // buffers.tokens * buffers.kv_heads + head) * buffers.length + slot)
-        key = _rotated(buffers, size, buffers.k + source, token, buffers.k_norm, variant.k_epsilon)
+        key = _rotated(buffers, variant, buffers.k + source, token, buffers.k_norm, variant.k_epsilon)
         (buffers.keys + target).store(maths.narrow(key, variant.dtype))
         (buffers.values + target).store(maths.narrow((buffers.v + source).load(F32, size), variant.dtype))
+
+
+def _low_bits(count: Value) -> Value:
+    return (count < _BLOCK).select((count.code.value(1) << count.maximum(0)) - 1, -1)
+
+
+@contextmanager
+def _set_bits(bits: Value) -> Iterator[Value]:
+    """A loop over their positions."""
+    code, left = bits.code, Variable(bits)
+    with code.repeat(lambda: left.value.equals(0) ^ 1):
+        yield left.value.intrinsic("cttz", code.value(1, I1))
+        left.value &= left.value - 1
 
 
 class _Table:
@@ -158,14 +178,14 @@ class _Task:
         self.weights, self.decays = _Table(self.code, variant.tile, 4 * _BLOCK), _Table(self.code, variant.tile, 4)
 
     def write(self) -> None:
-        code, size, tile = self.code, self.variant.size, self.variant.tile
-        count, last_slot = self._gather_queries()
-        with code.loop(last_slot + 1, step=_BLOCK) as start:
+        code, size, tile, window = self.code, self.variant.size, self.variant.tile, self.variant.window
+        count, first_slot, last_slot = self._gather_queries()
+        oldest = 0 if window is None else (first_slot + 1 - window).maximum(0) // _BLOCK * _BLOCK
+        with code.loop(last_slot + 1, start=oldest, step=_BLOCK) as start:
             self._transpose_keys(start, last_slot)
             with code.loop(count, step=tile) as first:
-                slots = [self.slots[first + query].load(I64) for query in range(tile)]
-                seen = (functools.reduce(Value.maximum, slots) + 1 - start).minimum(_BLOCK)
-                with code.when(seen > 0):
+                seen = functools.reduce(operator.or_, (self._visible(first + query, start) for query in range(tile)))
+                with code.when(seen.equals(0) ^ 1):
                     self._score(first, start)
                     with code.loop(tile) as query:
                         self._soften(first + query, query, start)
@@ -174,10 +194,10 @@ class _Task:
             result = self.mixed[query].load(F32, size) * (1 / self.totals[query].load(F32))
             (self.buffers.mixed + self.offsets[query].load(I64)).store(result)
 
-    def _gather_queries(self) -> tuple[Value, Value]:
-        """Rotate the real queries into a table, and give their count and their last slot."""
+    def _gather_queries(self) -> tuple[Value, Value, Value]:
+        """Rotate the real queries into a table, and give their count and their first and last slots."""
         code, buffers, variant, size = self.code, self.buffers, self.variant, self.variant.size
-        count, last_slot = Variable(code.value(0)), Variable(code.value(-1))
+        count, first_slot, last_slot = Variable(code.value(0)), Variable(buffers.length), Variable(code.value(-1))
 
         def begin(row: Value, query: Value, slot: Value) -> None:
             self.queries[row].store(query)
@@ -193,15 +213,21 @@ class _Task:
             slot, inside = _slot(buffers, token)
             with code.either(inside) as (is_real, is_padding):
                 with is_real:
-                    query = _rotated(buffers, size, buffers.q + offset, token, buffers.q_norm, variant.q_epsilon)
-                    begin(count.value, query * size**-0.5, slot)
+                    query = _rotated(buffers, variant, buffers.q + offset, token, buffers.q_norm, variant.q_epsilon)
+                    begin(count.value, query * buffers.scale, slot)
                     self.offsets[count.value].store(offset)
-                    count.value, last_slot.value = count.value + 1, last_slot.value.maximum(slot)
+                    count.value += 1
+                    first_slot.value, last_slot.value = first_slot.value.minimum(slot), last_slot.value.maximum(slot)
                 with is_padding:
                     (buffers.mixed + offset).clear(4 * size)
         with code.loop(ceil_div(count.value, variant.tile) * variant.tile, start=count.value) as spare:
             begin(spare, code.value(0, vector(F32, size)), code.value(-1))
-        return count.value, last_slot.value
+        return count.value, first_slot.value, last_slot.value
+
+    def _visible(self, row: Value, start: Value) -> Value:
+        """One bit for each of the block's keys, set if this query sees it."""
+        end, window = self.slots[row].load(I64) + 1 - start, self.variant.window
+        return _low_bits(end) if window is None else _low_bits(end) ^ _low_bits(end - window)
 
     def _cached(self, cache: Value, slot: Value, dimension: Value | int, lanes: int) -> Value:
         variant = self.variant
@@ -244,10 +270,11 @@ class _Task:
 
     def _soften(self, row: Value, query: Value, start: Value) -> None:
         """Turn a query's scores into weights, and note by how much its earlier ones have shrunk."""
-        visible = self.code.value(list(range(_BLOCK)), vector(I32, _BLOCK)) <= (self.slots[row].load(I64) - start).to(
-            I32
-        )
-        scores = visible.select(self.weights[query].load(F32, _BLOCK), -float("inf"))
+        scores, cap = self.weights[query].load(F32, _BLOCK), self.variant.cap
+        if cap is not None:
+            scores = cap * maths.tanh(scores * (1 / cap))
+        visible = Value(self.code, self.code.builder.bitcast(self._visible(row, start).raw, vector(I1, _BLOCK)))
+        scores = visible.select(scores, -float("inf"))
         before = self.peaks[row].load(F32)
         peak = before.maximum(scores.fold(Value.maximum))
         weights, decay = maths.exp(scores - peak), maths.exp(before - peak)
@@ -257,12 +284,13 @@ class _Task:
         self.decays[query].store(decay)
 
     def _mix(self, first: Value, start: Value, seen: Value) -> None:
+        """Skips the keys that no query sees, whose values may be NaN."""
         size, widest = self.variant.size, self.isa.lanes * self.isa.attention_vectors
         for dimension in range(0, size, widest):
             width = min(widest, size - dimension)
             places = [self.mixed[first + query] + 4 * dimension for query in range(self.variant.tile)]
             sums = [Variable(place.load(F32, width) * self.decays[q].load(F32)) for q, place in enumerate(places)]
-            with self.code.loop(seen) as key:
+            with _set_bits(seen) as key:
                 values = self._cached(self.values, start + key, dimension, width)
                 for query, total in enumerate(sums):
                     total.value = values.fma((self.weights[query] + 4 * key).load(F32), total.value)

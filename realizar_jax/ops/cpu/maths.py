@@ -59,7 +59,7 @@ def gelu(x: Value) -> Value:
     # Below this range of t the tail is zero in float32.
     fitted = np.polynomial.Chebyshev.interpolate(np.vectorize(smooth), 9, domain=[0.18, 1])
     t = 3 / (3 + x.intrinsic("fabs"))
-    tail = exp(x * x * -0.5) * t * _polynomial(t, fitted.convert(kind=np.polynomial.Polynomial).coef.tolist())
+    tail = exp(x * x * -0.5) * t * _polynomial(t, list(map(float, fitted.convert(kind=np.polynomial.Polynomial))))
     return x * (x < 0).select(tail, 1 - tail)
 
 

@@ -127,7 +127,7 @@ def write_project(module: ir.Module, name: str, isa: InstructionSet, pool: str, 
     tokens = Tokens(x.size(0) * x.size(1), real, choice, experts)
     schedule = Schedule.within(tables.data, records.size(0), experts)
     tiles, runs = schedule.fill(tokens, variant.tiling)
-    with code.loop(tokens.count) as token, code.when((real + token).load(I8).equals(0)):
+    with code.loop(tokens.total) as token, code.when((real + token).load(I8).equals(0)):
         for result, width in zip(results, widths, strict=True):
             (result + 4 * token * width).clear(4 * width)
 

@@ -40,7 +40,7 @@ class Tiling:
 
 
 class Tokens(NamedTuple):
-    count: Value
+    total: Value
     real: Value
     choice: Value | None
     experts: Value
@@ -48,8 +48,8 @@ class Tokens(NamedTuple):
     @contextmanager
     def each_real(self) -> Iterator[tuple[Value, Value | int]]:
         """A loop over the real tokens and their experts."""
-        code = self.count.code
-        with code.loop(self.count) as token, code.when((self.real + token).load(I8) > 0):
+        code = self.total.code
+        with code.loop(self.total) as token, code.when((self.real + token).load(I8) > 0):
             yield token, 0 if self.choice is None else _get(self.choice, token).maximum(0).minimum(self.experts - 1)
 
 
@@ -87,7 +87,7 @@ class Schedule(NamedTuple):
 
     def fill(self, tokens: Tokens, tiling: Tiling) -> tuple[Value, Value]:
         """Gives the numbers of tiles and of runs."""
-        unplaced = Variable(tokens.count.code.value(0))
+        unplaced = Variable(tokens.total.code.value(0))
         self.sizes.clear(4 * tokens.experts)
         with tokens.each_real() as (_, expert):
             _count_up(self.sizes, expert)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from realizar_jax.ops import cpu
 from realizar_jax.ops.attention import attend_unfused
-from tests.ops.calls import attention, on_kernels, relative_error
+from tests.ops.calls import attention, normal, on_kernels, relative_error
 
 reference = jax.jit(attend_unfused)
 
@@ -43,13 +43,44 @@ def test_awkward_shapes_and_tokens_past_the_end(held, tokens, group, kv_heads, s
     assert_agrees(attention(held, tokens, group * kv_heads, kv_heads, 16, max(held) + spare))
 
 
+@pytest.mark.parametrize("tokens", [1, 150])
+def test_window_cap_scale_and_partial_rotation(each_isa, tokens):
+    call = attention([200, 0, 64], tokens, 4, 2, 96, 360, dtype="float16", pairs=12, window=70)
+    assert_agrees(replace(call, scale=0.3, cap=5.0))
+
+
+@pytest.mark.parametrize(("size", "pairs"), [(80, 16), (256, 32), (16, 7), (16, 1), (16, 0)])
+def test_any_number_of_pairs_turns(size, pairs):
+    assert_agrees(attention([70], 9, 2, 1, size, 80, norm=True, pairs=pairs))
+
+
+@pytest.mark.parametrize("window", [1, 5, 64, 65])
+@settings(max_examples=4)
+@given(held=st.lists(st.integers(0, 200), min_size=2, max_size=2))
+def test_nothing_before_the_window_is_read(window, held):
+    assert_agrees(attention(held, 70, 3, 1, 16, 260, window=window))
+
+
+def test_nothing_between_two_windows_is_read():
+    call = attention([30], 3, 1, 1, 16, 160, window=5)
+    seen = np.isin(np.arange(160), [*range(26, 30), *range(46, 50), *range(146, 150)])[:, None]
+    cache = np.where(seen, normal(np.random.default_rng(1), 1, 1, 160, 16), np.nan)
+    assert_agrees(replace(call, keys=cache, values=cache, slots=np.int32([[150, 30, 50]])))
+
+
+@pytest.mark.parametrize("cap", [0.5, 1e6])
+def test_the_cap_is_accurate_far_from_zero_and_near_it(cap):
+    assert_agrees(replace(attention([100], 3, 2, 1, 16, 128), cap=cap))
+
+
 def test_scores_far_apart():
     call = attention([100], 3, 2, 1, 16, 128)
     assert_agrees(replace(call, q=call.q * 300))
 
 
-def test_a_token_gives_the_same_bits_alone_and_in_a_prompt():
-    call = attention([5], 100, 6, 2, 64, 128, dtype="float16")
+@pytest.mark.parametrize("window", [None, 2])
+def test_a_token_gives_the_same_bits_alone_and_in_a_prompt(window):
+    call = attention([5], 100, 6, 2, 64, 128, dtype="float16", window=window)
     together, keys, values = on_kernels(cpu.attend, call)
     token = np.flatnonzero(call.slots[0] == 66)
     one = {name: getattr(call, name)[:, token] for name in ("q", "k", "v", "slots", "cos", "sin")}
