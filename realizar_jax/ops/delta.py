@@ -94,12 +94,15 @@ def recur_in_chunks(call: Recur) -> Arrays:
         x = jnp.pad(jnp.where(call.real[..., None, None], x, 0), ((0, 0), (0, -tokens % size), (0, 0), (0, 0)))
         return x.reshape(batch, -(-tokens // size), size, *x.shape[2:]).transpose(1, 0, 3, 2, 4)
 
-    log_decay = call.decay * jax.nn.softplus(call.alpha + call.dt_bias)
-    inputs = (unit_heads(q) * key_size**-0.5, unit_heads(k), v.reshape(call.gate.shape))
-    inputs += (jax.nn.sigmoid(call.beta)[..., None], log_decay[..., None])
+    # Masked first, or a NaN on padding would still reach the derivatives.
+    alpha, beta = (jnp.where(call.real[..., None], x, 0) for x in (call.alpha, call.beta))
+    gate = jnp.where(call.real[..., None, None], call.gate, 0)
+    log_decay = call.decay * jax.nn.softplus(alpha + call.dt_bias)
+    inputs: Arrays = (unit_heads(q) * key_size**-0.5, unit_heads(k), v.reshape(call.gate.shape))
+    inputs += (jax.nn.sigmoid(beta)[..., None], log_decay[..., None])
     state, outputs = jax.lax.scan(_chunk, call.state, tuple(map(in_chunks, inputs)))
     mixed = jax.lax.collapse(outputs.transpose(1, 0, 3, 2, 4), 1, 3)[:, :tokens]
-    gated = rms_norm(mixed, call.norm, call.epsilon) * jax.nn.silu(call.gate)
+    gated = rms_norm(mixed, call.norm, call.epsilon) * jax.nn.silu(gate)
     return jnp.where(call.real[..., None, None], gated, 0), recent, state
 
 

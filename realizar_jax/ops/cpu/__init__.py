@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 
 from realizar_jax.ops.attention import Attend, attend_unfused
 from realizar_jax.ops.cpu.attention import HEAD_SIZES, attend_blocks
+from realizar_jax.ops.cpu.delta import STATE_SIZES, recur_by_token
 from realizar_jax.ops.cpu.library import instruction_set
 from realizar_jax.ops.cpu.projection import project_panels
 from realizar_jax.ops.delta import Recur, recur_in_chunks
@@ -31,11 +32,8 @@ def attention_kernel(head_size: int, cache_dtype: DTypeLike) -> str | None:
 
 
 def delta_kernel(key_size: int, value_size: int) -> str | None:
-    return None
-
-
-def recur(call: Recur) -> Arrays:
-    return recur_in_chunks(call)
+    isa = instruction_set()
+    return isa.name if isa and key_size in STATE_SIZES and value_size in STATE_SIZES else None
 
 
 def project(call: Project) -> Arrays:
@@ -56,10 +54,14 @@ def project(call: Project) -> Arrays:
 
 
 def attend(call: Attend) -> Arrays:
-    size = call.q.shape[-1]
-    if call.cos is None or 2 * call.cos.shape[-1] != size or call.scale != size**-0.5 or call.cap or call.window:
-        return attend_unfused(call)
     isa = instruction_set()
     if isa and attention_kernel(call.q.shape[-1], call.keys.dtype):
         return attend_blocks(call, isa)
     return attend_unfused(call)
+
+
+def recur(call: Recur) -> Arrays:
+    isa = instruction_set()
+    if isa and delta_kernel(*call.state.shape[2:]):
+        return recur_by_token(call, isa)
+    return recur_in_chunks(call)
