@@ -1,85 +1,87 @@
 """The weight types, each described once. Layouts, unpacking and kernels are all derived from here.
 
-A quantised weight is `d * scale * (code - zero) - dmin * minimum`. A block of weights shares the float16 `d` and
-`dmin`. Each group within the block shares a small integer scale and minimum, its *factors*.
+A quantised weight is `scale * level - minimum`. Its level is `code - zero`, or the code's entry in a table of
+`levels`. The weights of a group share a scale and a minimum, which come from the block's `d` and `dmin`, and in most
+types from a small integer for each group, its *factor*.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import math
+from abc import ABC, abstractmethod
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-
-@dataclass(frozen=True)
-class Plane:
-    """Some bits of each integer. A run of bytes holds `run` integers in its lowest `bits`, the next ones above them."""
-
-    field: str
-    bits: int
-    run: int
-
-    def locate(self, index: int) -> tuple[int, int]:
-        """The byte of the field and the shift at which integer `index` lies."""
-        runs, byte = divmod(index, self.run)
-        chunk, level = divmod(runs, 8 // self.bits)
-        return chunk * self.run + byte, level * self.bits
-
-
-@dataclass(frozen=True)
-class Integers:
-    """Small integers split over planes, least significant first. Only whole bytes can be signed."""
-
-    planes: tuple[Plane, ...]
-    signed: bool = False
-
-    @property
-    def bits(self) -> int:
-        return sum(plane.bits for plane in self.planes)
+from realizar_jax.weights.codes import (
+    Block,
+    Codebook,
+    Codes,
+    Expression,
+    Floats,
+    Integers,
+    Place,
+    Plane,
+    Trits,
+    bits,
+    flip_all,
+    flip_each,
+    flip_evenly,
+)
+from realizar_jax.weights.shuffles import K_FACTORS, Shuffle, consecutive
 
 
-@dataclass(frozen=True)
-class Shuffle:
-    """Moves the bits of a block's bytes `start:stop` from the file's order into planes, and back."""
-
-    start: int
-    stop: int
-    to_planes: Callable[[np.ndarray], np.ndarray]
-    to_file: Callable[[np.ndarray], np.ndarray]
-
-
-@dataclass(frozen=True)
-class BlockFormat:
+@dataclass(frozen=True, eq=False, repr=False)
+class BlockFormat(ABC):
     name: str
-    block: int = field(repr=False)
-    fields: tuple[tuple[str, int], ...] = field(repr=False)
-    """Each field's name and bytes, in the file's order."""
-    codes: Integers = field(repr=False)
-    zero: int = field(default=0, repr=False)
-    group: int = field(default=32, repr=False)
-    factors: Integers | None = field(default=None, repr=False)
-    """A scale for each group, followed by a minimum for each if the block has `dmin`."""
-    shuffle: Shuffle | None = field(default=None, repr=False)
+    block: int
+    fields: dict[str, int]
+    """Each field's bytes, in the file's order."""
+    codes: Codes
+    _: KW_ONLY
+    zero: int = 0
+    levels: tuple[int, ...] = ()
+    group: int = 32
+    d_type: Any = np.float16
+    shuffle: Shuffle | None = None
+    in_ggml: bool = True
+    """Whether GGML has an id for it, without which no GGUF file can hold it."""
+
+    def __repr__(self) -> str:
+        return f"BlockFormat({self.name!r})"
+
+    @abstractmethod
+    def scale(self, block: Block, group: Place) -> Floats: ...
 
     @cached_property
     def spans(self) -> dict[str, slice]:
         """Where each field lies in a block."""
-        ends = np.cumsum([size for _, size in self.fields]).tolist()
-        return {name: slice(end - size, end) for (name, size), end in zip(self.fields, ends, strict=True)}
+        ends = np.cumsum(list(self.fields.values())).tolist()
+        return {name: slice(end - size, end) for (name, size), end in zip(self.fields.items(), ends, strict=True)}
 
     @property
     def block_bytes(self) -> int:
-        return sum(size for _, size in self.fields)
+        return sum(self.fields.values())
+
+    def word_bytes(self, field: str) -> int:
+        return math.gcd(self.fields[field], 4)
+
+    @property
+    def signed(self) -> bool:
+        """Whether levels are signed bytes, and not counted from `zero`."""
+        return bool(self.levels) or self.codes.signed
+
+    @property
+    def level_bits(self) -> int:
+        return 1 + max(map(abs, self.levels)).bit_length() if self.levels else self.codes.bits
 
     @property
     def has_minimum(self) -> bool:
-        return "dmin" in self.spans
+        return "dmin" in self.fields
 
-    @property
-    def minimum_sign(self) -> int:
-        """With no factors, `dmin` is added."""
-        return 1 if self.factors else -1
+    def minimum(self, block: Block, group: Place) -> Floats:
+        raise TypeError(f"{self.name} has no minima")
 
     def from_file(self, blocks: np.ndarray) -> np.ndarray:
         """A file's blocks `[..., block_bytes]`, with every integer in the planes that this format names."""
@@ -98,11 +100,43 @@ class BlockFormat:
         return result
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class LinearFormat(BlockFormat):
+    """Nothing but float16 scales and planes of integers, which a GPU can deal out among its threads."""
+
+    codes: Integers
+    _: KW_ONLY
+    factors: Integers | None = None
+    """A scale for each group, followed by a minimum for each if the block has `dmin`."""
+    factor_zero: int = 0
+
+    def scale(self, block: Block, group: Place) -> Floats:
+        if not self.factors:
+            return _half(block, "d")
+        return _half(block, "d") * block.to_float(self.factors.one(block, group) - self.factor_zero)
+
+    def minimum(self, block: Block, group: Place) -> Floats:
+        if not self.factors:
+            return -_half(block, "dmin")  # With no factors, it is added.
+        return _half(block, "dmin") * block.to_float(self.factors.one(block, self.block // self.group + group))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CodedFormat(BlockFormat):
+    """Any other type: it brings an expression for its scales."""
+
+    scales: Expression
+
+    def scale(self, block: Block, group: Place) -> Floats:
+        return self.scales(block, group)
+
+
 @dataclass(frozen=True)
 class FloatFormat:
     name: str
     dtype: np.dtype = field(repr=False)
     block = 1
+    in_ggml = True
 
     @property
     def block_bytes(self) -> int:
@@ -111,91 +145,235 @@ class FloatFormat:
 
 Format = BlockFormat | FloatFormat
 
-HALF_FIELDS = ("d", "dmin")
-_LOW_4 = 0x0F0F0F0F
+
+def _half(block: Block, field: str) -> Floats:
+    return block.as_float16(block.word(field))
 
 
-def _k_factors_to_planes(words: np.ndarray) -> np.ndarray:
-    """The file has the first four scales and minima whole, and scatters the last four of each."""
-    scales, minima, rest = np.moveaxis(words, -1, 0)
-    low_scales = scales & _LOW_4 | (rest & _LOW_4) << 4
-    low_minima = minima & _LOW_4 | rest & _LOW_4 << 4
-    return np.stack([low_scales, low_minima, scales >> 4 & _LOW_4 | minima & _LOW_4 << 4], -1)
+def _d_alone(block: Block, group: Place) -> Floats:
+    return _half(block, "d")
 
 
-def _k_factors_to_file(words: np.ndarray) -> np.ndarray:
-    low_scales, low_minima, high = np.moveaxis(words, -1, 0)
-    scales = low_scales & _LOW_4 | (high & _LOW_4) << 4
-    minima = low_minima & _LOW_4 | high & _LOW_4 << 4
-    return np.stack([scales, minima, low_scales >> 4 & _LOW_4 | low_minima & _LOW_4 << 4], -1)
+def _odd_multiples(factor: Expression, unit: float, d: Expression = _d_alone) -> Expression:
+    return lambda block, group: d(block, group) * unit * block.to_float(2 * factor(block, group) + 1)
 
 
-# Exchanges of two bits of a bit's index, as (mask, distance). Together they send bit 4a + b to bit 8b + a.
-_FIFTH_BIT_SWAPS = ((0x22222222, 1), (0x0A0A0A0A, 3), (0x00CC00CC, 6), (0x0000F0F0, 12))
+def _iq4_xs_scale(block: Block, group: Place) -> Floats:
+    factor = bits(block, "factors_low", 4 * group, 4) | bits(block, "factors_high", 2 * group, 2) << 4
+    return _half(block, "d") * block.to_float(factor - 32)
 
 
-def _swap_bits(words: np.ndarray, swaps: tuple[tuple[int, int], ...]) -> np.ndarray:
-    for mask, distance in swaps:
-        differing = (words ^ words >> distance) & mask
-        words = words ^ differing ^ differing << distance
-    return words
+def _half_e8m0(block: Block, group: Place) -> Floats:
+    """Half of a power of two, since the levels are doubled. The two smallest are subnormal."""
+    exponent = block.word("d")
+    return block.as_float32(block.where(exponent < 2, exponent + 1 << 21, exponent - 1 << 23))
 
 
-def _fifth_bits(start: int) -> Shuffle:
-    return Shuffle(
-        start,
-        start + 4,
-        lambda words: _swap_bits(words, _FIFTH_BIT_SWAPS),
-        lambda words: _swap_bits(words, _FIFTH_BIT_SWAPS[::-1]),
-    )
+def _half_e4m3(block: Block, group: Place) -> Floats:
+    """These bits are the top of a float16 whose exponent is 8 too small. All ones would be NaN, and count as zero."""
+    byte = bits(block, "d", 8 * group, 8)
+    return block.as_float16(block.where((byte ^ 0x7F) < 1, 0, byte & 0x7F) << 7) * 128.0
 
 
-_FORMATS: tuple[Format, ...] = (
+def _iq1_m_d(block: Block, group: Place) -> Floats:
+    """The top four bits of each 16 hold a quarter of it."""
+    return block.as_float16(sum(bits(block, "factors", 16 * part + 12, 4) << 4 * part for part in range(4)))
+
+
+def _in_fours(field: str, stride: int, count: int, start: int = 0) -> Expression:
+    """Integers of `count` bits, four of which begin at bit `start` of every `stride`."""
+    return lambda block, number: bits(block, field, number // 4 * stride + start + number % 4 * count, count)
+
+
+def _every(field: str, stride: int, count: int, start: int = 0) -> Expression:
+    """Integers of `count` bits, one at bit `start` of every `stride`."""
+    return lambda block, number: bits(block, field, number * stride + start, count)
+
+
+def _byte_under(high: Expression) -> Expression:
+    return lambda block, number: bits(block, "low", 8 * number, 8) | high(block, number) << 8
+
+
+def _mirrored(*magnitudes: int) -> tuple[int, ...]:
+    """Levels whose fourth bit is a sign."""
+    padded = magnitudes + (0,) * (8 - len(magnitudes))
+    return (*padded, *(-level for level in padded))
+
+
+_NIBBLES = Integers((Plane("low", 4, 16),))
+_FIVE_BITS = Integers((Plane("low", 4, 16), Plane("high", 1, 4)))
+_CRUMBS = Integers((Plane("low", 2, 32),))
+_BYTES = Integers((Plane("low", 8, 32),), signed=True)
+_K_FIELDS = {"d": 2, "dmin": 2, "factors_low": 8, "factors_high": 4}
+_K_FACTORS = Integers((Plane("factors_low", 4, 4), Plane("factors_high", 2, 4)))
+
+_E2M1_LEVELS = _mirrored(0, 1, 2, 3, 4, 6, 8, 12)
+_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_IQ2_LEVELS = _mirrored(8, 25, 43)
+_IQ1_LEVELS = tuple(8 * trit + offset for offset in (1, -1) for trit in (-1, 0, 1, 0, 0, 0, 0, 0))
+"""Eighths. A flip moves the three values down by one of those, in place of up."""
+
+_FLOATS = (
     FloatFormat("F32", np.dtype(np.float32)),
     FloatFormat("F16", np.dtype(np.float16)),
     FloatFormat("BF16", np.dtype(ml_dtypes.bfloat16)),
-    BlockFormat("Q4_0", 32, (("d", 2), ("low", 16)), Integers((Plane("low", 4, 16),)), zero=8),
-    BlockFormat(
-        "Q5_0",
-        32,
-        (("d", 2), ("high", 4), ("low", 16)),
-        Integers((Plane("low", 4, 16), Plane("high", 1, 4))),
-        zero=16,
-        shuffle=_fifth_bits(2),
+)
+_LINEAR = (
+    LinearFormat(
+        "Q2_0", 64, {"d": 2, "low": 16}, Integers((Plane("low", 2, 4),)), zero=1, shuffle=consecutive(2, 2, 18)
     ),
-    BlockFormat("Q4_1", 32, (("d", 2), ("dmin", 2), ("low", 16)), Integers((Plane("low", 4, 16),))),
-    BlockFormat(
-        "Q5_1",
-        32,
-        (("d", 2), ("dmin", 2), ("high", 4), ("low", 16)),
-        Integers((Plane("low", 4, 16), Plane("high", 1, 4))),
-        shuffle=_fifth_bits(4),
-    ),
-    BlockFormat("Q8_0", 32, (("d", 2), ("low", 32)), Integers((Plane("low", 8, 32),), signed=True)),
-    BlockFormat(
-        "Q4_K",
+    LinearFormat("Q4_0", 32, {"d": 2, "low": 16}, _NIBBLES, zero=8),
+    LinearFormat("Q4_1", 32, {"d": 2, "dmin": 2, "low": 16}, _NIBBLES),
+    LinearFormat("Q5_0", 32, {"d": 2, "high": 4, "low": 16}, _FIVE_BITS, zero=16, shuffle=consecutive(1, 2, 6)),
+    LinearFormat("Q5_1", 32, {"d": 2, "dmin": 2, "high": 4, "low": 16}, _FIVE_BITS, shuffle=consecutive(1, 4, 8)),
+    LinearFormat("Q8_0", 32, {"d": 2, "low": 32}, _BYTES),
+    LinearFormat(
+        "Q2_K",
         256,
-        (("d", 2), ("dmin", 2), ("factors_low", 8), ("factors_high", 4), ("low", 128)),
-        Integers((Plane("low", 4, 32),)),
-        factors=Integers((Plane("factors_low", 4, 4), Plane("factors_high", 2, 4))),
-        shuffle=Shuffle(4, 16, _k_factors_to_planes, _k_factors_to_file),
+        {"factors_low": 16, "low": 64, "d": 2, "dmin": 2},
+        _CRUMBS,
+        group=16,
+        factors=Integers((Plane("factors_low", 4, 16),)),
     ),
-    BlockFormat(
+    LinearFormat(
+        "Q3_K",
+        256,
+        {"high": 32, "low": 64, "factors_low": 8, "factors_high": 4, "d": 2},
+        Integers((Plane("low", 2, 32), Plane("high", 1, 32))),
+        zero=4,
+        group=16,
+        factors=Integers((Plane("factors_low", 4, 8), Plane("factors_high", 2, 4))),
+        factor_zero=32,
+    ),
+    LinearFormat(
+        "Q4_K", 256, _K_FIELDS | {"low": 128}, Integers((Plane("low", 4, 32),)), factors=_K_FACTORS, shuffle=K_FACTORS
+    ),
+    LinearFormat(
         "Q5_K",
         256,
-        (("d", 2), ("dmin", 2), ("factors_low", 8), ("factors_high", 4), ("high", 32), ("low", 128)),
+        _K_FIELDS | {"high": 32, "low": 128},
         Integers((Plane("low", 4, 32), Plane("high", 1, 32))),
-        factors=Integers((Plane("factors_low", 4, 4), Plane("factors_high", 2, 4))),
-        shuffle=Shuffle(4, 16, _k_factors_to_planes, _k_factors_to_file),
+        factors=_K_FACTORS,
+        shuffle=K_FACTORS,
     ),
-    BlockFormat(
+    LinearFormat(
         "Q6_K",
         256,
-        (("low", 128), ("high", 64), ("factors_low", 16), ("d", 2)),
+        {"low": 128, "high": 64, "factors_low": 16, "d": 2},
         Integers((Plane("low", 4, 64), Plane("high", 2, 32))),
         zero=32,
         group=16,
         factors=Integers((Plane("factors_low", 8, 16),), signed=True),
     ),
+    LinearFormat("TQ2_0", 256, {"low": 64, "d": 2}, _CRUMBS, zero=1),
 )
-FORMATS: dict[str, Format] = {format.name: format for format in _FORMATS}
+_CODED = (
+    CodedFormat(
+        "Q1_0",
+        128,
+        {"d": 2, "low": 16},
+        Integers((Plane("low", 1, 4),)),
+        _d_alone,
+        levels=(-1, 1),
+        shuffle=consecutive(1, 2, 18),
+    ),
+    CodedFormat("TQ1_0", 256, {"low": 52, "d": 2}, Trits(((32, 5), (16, 5), (4, 4))), _d_alone, zero=1),
+    CodedFormat(
+        "MXFP4", 32, {"d": 1, "low": 16}, _NIBBLES, _half_e8m0, levels=_E2M1_LEVELS, d_type=ml_dtypes.float8_e8m0fnu
+    ),
+    CodedFormat(
+        "NVFP4",
+        64,
+        {"d": 4, "low": 32},
+        Integers((Plane("low", 4, 8),)),
+        _half_e4m3,
+        levels=_E2M1_LEVELS,
+        group=16,
+        d_type=ml_dtypes.float8_e4m3fn,
+    ),
+    CodedFormat("IQ4_NL", 32, {"d": 2, "low": 16}, _NIBBLES, _d_alone, levels=_IQ4_LEVELS),
+    CodedFormat(
+        "IQ4_XS",
+        256,
+        {"d": 2, "factors_high": 2, "factors_low": 4, "low": 128},
+        _NIBBLES,
+        _iq4_xs_scale,
+        levels=_IQ4_LEVELS,
+    ),
+    CodedFormat(
+        "IQ3_S",
+        256,
+        {"d": 2, "low": 64, "high": 8, "signs": 32, "factors": 4},
+        Codebook("IQ3_S", 4, _byte_under(_every("high", 1, 1)), _every("signs", 8, 8), flip_each),
+        _odd_multiples(_every("factors", 4, 4), 1),
+        levels=_mirrored(1, 3, 5, 7, 9, 11, 13, 15),
+    ),
+    CodedFormat(
+        "IQ3_XXS",
+        256,
+        {"d": 2, "low": 64, "groups": 32},
+        Codebook("IQ3_XXS", 4, _every("low", 8, 8), _in_fours("groups", 32, 7), flip_evenly),
+        _odd_multiples(_every("groups", 32, 4, start=28), 1 / 4),
+        levels=_mirrored(4, 12, 20, 28, 36, 44, 52, 62),
+    ),
+    CodedFormat(
+        "IQ2_S",
+        256,
+        {"d": 2, "low": 32, "signs": 32, "high": 8, "factors": 8},
+        Codebook("IQ2_S", 8, _byte_under(_every("high", 2, 2)), _every("signs", 8, 8), flip_each),
+        _odd_multiples(_every("factors", 4, 4), 1 / 8),
+        levels=_IQ2_LEVELS,
+        group=16,
+    ),
+    CodedFormat(
+        "IQ2_XS",
+        256,
+        {"d": 2, "low": 64, "factors": 8},
+        Codebook("IQ2_XS", 8, _every("low", 16, 9), _every("low", 16, 7, start=9), flip_evenly),
+        _odd_multiples(_every("factors", 4, 4), 1 / 8),
+        levels=_IQ2_LEVELS,
+        group=16,
+    ),
+    CodedFormat(
+        "IQ2_XXS",
+        256,
+        {"d": 2, "groups": 64},
+        Codebook("IQ2_XXS", 8, _in_fours("groups", 64, 8), _in_fours("groups", 64, 7, start=32), flip_evenly),
+        _odd_multiples(_every("groups", 64, 4, start=60), 1 / 8),
+        levels=_IQ2_LEVELS,
+    ),
+    CodedFormat(
+        "IQ1_M",
+        256,
+        {"low": 32, "high": 16, "factors": 8},
+        Codebook("IQ1_M", 8, _byte_under(_every("high", 4, 3)), _every("high", 4, 1, start=3), flip_all),
+        _odd_multiples(_in_fours("factors", 16, 3), 1 / 8, _iq1_m_d),
+        levels=_IQ1_LEVELS,
+        group=16,
+    ),
+    CodedFormat(
+        "IQ1_S",
+        256,
+        {"d": 2, "low": 32, "groups": 16},
+        Codebook(
+            "IQ1_S",
+            8,
+            _byte_under(_in_fours("groups", 16, 3)),
+            lambda block, number: bits(block, "groups", number // 4 * 16 + 15, 1),
+            flip_all,
+        ),
+        _odd_multiples(_every("groups", 16, 3, start=12), 1 / 8),
+        levels=_IQ1_LEVELS,
+    ),
+    # An APR file has one scale for the whole tensor. Every block repeats it, so that rows can move like any others.
+    CodedFormat(
+        "APR_Q8",
+        32,
+        {"d": 4, "low": 32},
+        _BYTES,
+        lambda block, group: block.as_float32(block.word("d")),
+        d_type=np.float32,
+        in_ggml=False,
+    ),
+)
+FORMATS: dict[str, Format] = {format.name: format for format in (*_FLOATS, *_LINEAR, *_CODED)}

@@ -1,7 +1,7 @@
 """The CPU layout: 32 rows interleaved, so that one vector load gives the same few columns of many rows.
 
-A panel holds its rows' blocks in order. Within a block each field is cut into words of four bytes (two for a float16
-scale), and every word is stored for all 32 rows before the next. A kernel reads a panel once, front to back, with
+A panel holds its rows' blocks in order. Within a block each field is cut into words of four bytes (fewer if it is
+shorter), and every word is stored for all 32 rows before the next. A kernel reads a panel once, front to back, with
 one row in each lane, and never has to sum across lanes.
 """
 
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32
 
-from realizar_jax.weights.formats import HALF_FIELDS, BlockFormat, FloatFormat, Format
+from realizar_jax.weights.formats import BlockFormat, FloatFormat, Format
 from realizar_jax.weights.packed import PACKING_BYTES, PackedArray, count_rows
 from realizar_jax.weights.unpack import split_fields, unpack_blocks
 
@@ -61,7 +61,7 @@ class PanelArray(PackedArray):
 
     def _values(self, rows: jax.Array) -> jax.Array:
         if isinstance(self.format, BlockFormat):
-            rows = unpack_blocks(self.format, split_fields(self.format, rows))
+            rows = unpack_blocks(self.format, split_fields(self.format, rows), jnp)
         return rows.reshape(len(rows), self.shape[-1]).astype(jnp.float32)
 
 
@@ -82,10 +82,6 @@ def pack_panels(
     return panels.view(storage.dtype).reshape(storage.shape)
 
 
-def _word_bytes(field: str) -> int:
-    return 2 if field in HALF_FIELDS else WORD_BYTES
-
-
 def _in_panel(span: slice) -> slice:
     return slice(span.start * PANEL_ROWS, span.stop * PANEL_ROWS)
 
@@ -98,7 +94,7 @@ def _interleave(format: Format, source: np.ndarray, panels: np.ndarray) -> None:
     blocks = format.from_file(source.reshape(count, PANEL_ROWS, -1, format.block_bytes))
     panels = panels.reshape(count, -1, PANEL_ROWS * format.block_bytes)
     for name, span in format.spans.items():
-        word = f"u{_word_bytes(name)}"
+        word = f"u{format.word_bytes(name)}"
         target = panels[..., _in_panel(span)].view(word)
         target.reshape(*target.shape[:2], -1, PANEL_ROWS)[...] = blocks[..., span].view(word).transpose(0, 2, 3, 1)
 
@@ -107,7 +103,9 @@ def _deinterleave(format: BlockFormat, data: Any, xp: Any) -> Any:
     """`[panels, blocks, 32 * block_bytes]` to `[panels, 32, blocks, block_bytes]`."""
     panels, blocks, _ = data.shape
     fields = [
-        data[..., _in_panel(span)].reshape(panels, blocks, -1, PANEL_ROWS, _word_bytes(name)).transpose(0, 3, 1, 2, 4)
+        data[..., _in_panel(span)]
+        .reshape(panels, blocks, -1, PANEL_ROWS, format.word_bytes(name))
+        .transpose(0, 3, 1, 2, 4)
         for name, span in format.spans.items()
     ]
     return xp.concatenate([field.reshape(panels, PANEL_ROWS, blocks, -1) for field in fields], -1)

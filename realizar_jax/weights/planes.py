@@ -2,7 +2,8 @@
 
 Rows are filled up with zeros to whole chunks of 256 columns. Tensor cores share a row among four threads, each taking
 four of every sixteen columns, so a chunk's codes are *dealt* into four hands that lie one after another. Only whole
-words move, and the format's description still says where in its word each integer lies.
+words move, and the format's description still says where in its word each integer lies. Only linear formats
+are dealt: the others keep their fields' words in order.
 """
 
 import functools
@@ -12,11 +13,12 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float32, Int32, UInt32
+from jaxtyping import Array, Float32, Int32, UInt8, UInt32
 
-from realizar_jax.weights.formats import BlockFormat, Format, Plane
+from realizar_jax.weights.codes import Integers, Plane
+from realizar_jax.weights.formats import BlockFormat, Format, LinearFormat
 from realizar_jax.weights.packed import PACKING_BYTES, PackedArray, count_rows
-from realizar_jax.weights.unpack import unpack_half, unpack_integers
+from realizar_jax.weights.unpack import Fields, unpack_blocks
 
 CHUNK = 256
 QUAD = 4
@@ -42,8 +44,8 @@ class Region:
 @functools.cache
 def regions(format: BlockFormat, chunks: int) -> tuple[Region, ...]:
     """A plane for each field, widest first. The scales share one if together they make a single load."""
-    sizes = {name: size * CHUNK // format.block for name, size in format.fields}
-    codes = {plane.field: plane for plane in format.codes.planes}
+    sizes = {name: size * CHUNK // format.block for name, size in format.fields.items()}
+    codes = {plane.field: plane for plane in format.codes.planes} if isinstance(format, LinearFormat) else {}
     scales = [name for name in sizes if name not in codes]
     together = sum(sizes[name] for name in scales) == LOAD_BYTES
     groups = [[name] for name in codes] + ([scales] if together else [[name] for name in scales])
@@ -69,10 +71,10 @@ class PlaneArray(PackedArray):
         return jax.ShapeDtypeStruct((count_rows(shape), (row_bytes + -row_bytes % _SECTOR_BYTES) // 4), np.uint32)
 
     def dequantize(self) -> Float32[Array, "*stack outputs inputs"]:
-        return self._undealt(self.dealt_values()).reshape(self.shape)
+        return self._values().reshape(self.shape)
 
     def take(self, rows: Int32[Array, " count"]) -> Float32[Array, "count inputs"]:
-        return self._undealt(replace(self, data=self.data[rows]).dealt_values())
+        return replace(self, data=self.data[rows])._values()
 
     def file_bytes(self) -> np.ndarray:
         format, rows, columns = cast(BlockFormat, self.format), self.rows, self.shape[-1]
@@ -86,35 +88,45 @@ class PlaneArray(PackedArray):
                 blocks[..., format.spans[name]] = plane[..., span].reshape(*blocks.shape[:2], -1)
         return format.to_file(blocks[:, : columns // format.block]).reshape(rows, -1)
 
-    def dealt_values(self) -> Float32[Array, "outputs dealt"]:
-        """The matrix with its columns in the order of `deal_columns`. XLA fuses this into whatever reads it."""
-        format, chunks, rows = cast(BlockFormat, self.format), count_chunks(self.shape[-1]), len(self.data)
-        places = {name: (region, span) for region in regions(format, chunks) for name, span in region.fields}
-        data_bytes = jax.lax.bitcast_convert_type(self.data, jnp.uint8).reshape(rows, -1)
-        fields = {
-            name: _plane(data_bytes, region, chunks)[..., span].reshape(rows, chunks, CHUNK // format.block, -1)
-            for name, (region, span) in places.items()
-        }
+    def dealt_values(self) -> Float32[Array, "rows dealt"]:
+        """A linear format's matrix with its columns in the order of `deal_columns`. XLA fuses this into its reader."""
+        format, chunks, rows = cast(LinearFormat, self.format), count_chunks(self.shape[-1]), len(self.data)
+        places = {name: region for region in regions(format, chunks) for name, _ in region.fields}
+        fields = self._fields()
 
         def for_each_code(groups: jax.Array) -> jax.Array:
             return jnp.repeat(groups.reshape(rows, chunks, -1), format.group // STEP, -1)[:, :, None, :, None]
 
         codes, filled = jnp.uint32(0), 0
         for plane in format.codes.planes:
-            words = _plane(self.data, places[plane.field][0], chunks)
+            words = _plane(self.data, places[plane.field], chunks)
             codes |= _dealt_bits(plane, words) << filled
             filled += plane.bits
         codes = codes.astype(jnp.int8 if format.codes.signed else jnp.int32).astype(jnp.float32) - format.zero
         groups = format.block // format.group
-        factors = unpack_integers(format.factors, fields) if format.factors else jnp.ones(2 * groups, jnp.int32)
-        values = for_each_code(unpack_half(fields["d"]) * factors[..., :groups]) * codes
+        # With no factors, `dmin` is added.
+        factors = _integers(format.factors, fields) if format.factors else jnp.repeat(jnp.int32([1, -1]), groups)
+        values = for_each_code(_half(fields["d"]) * (factors[..., :groups] - format.factor_zero)) * codes
         if format.has_minimum:
-            values -= for_each_code(format.minimum_sign * unpack_half(fields["dmin"]) * factors[..., groups:])
+            values -= for_each_code(_half(fields["dmin"]) * factors[..., groups:])
         return values.reshape(rows, -1)
 
-    def _undealt(self, values: jax.Array) -> jax.Array:
-        hands = values.reshape(len(values), -1, QUAD, CHUNK // STEP, STEP // QUAD)
-        return hands.swapaxes(2, 3).reshape(len(values), -1)[:, : self.shape[-1]]
+    def _fields(self) -> Fields:
+        """Each as `uint8[rows, chunks, blocks, bytes]`."""
+        format, chunks, rows = cast(BlockFormat, self.format), count_chunks(self.shape[-1]), len(self.data)
+        data_bytes = jax.lax.bitcast_convert_type(self.data, jnp.uint8).reshape(rows, -1)
+        return {
+            name: _plane(data_bytes, region, chunks)[..., span].reshape(rows, chunks, CHUNK // format.block, -1)
+            for region in regions(format, chunks)
+            for name, span in region.fields
+        }
+
+    def _values(self) -> Float32[Array, "rows inputs"]:
+        if isinstance(self.format, LinearFormat):
+            values = self.dealt_values().reshape(len(self.data), -1, QUAD, CHUNK // STEP, STEP // QUAD).swapaxes(2, 3)
+        else:
+            values = unpack_blocks(cast(BlockFormat, self.format), self._fields(), jnp)
+        return values.reshape(len(values), -1)[:, : self.shape[-1]]
 
 
 def deal_columns(x: Float32[Array, "rows columns"]) -> Float32[Array, "rows dealt"]:
@@ -131,6 +143,22 @@ def _dealt_bits(plane: Plane, words: UInt32[Array, "rows chunks words"]) -> UInt
         words, levels = words.reshape(*lead, 1, -1, 1, 1), levels.reshape(-1, QUAD).T[:, None, :, None]
     bits = words >> plane.bits * levels + 8 * jnp.arange(4, dtype=jnp.uint32) & (1 << plane.bits) - 1
     return bits.reshape(*lead, QUAD, CHUNK // STEP, STEP // QUAD)
+
+
+def _integers(integers: Integers, fields: Fields) -> Int32[Array, "... count"]:
+    """With broadcasts alone, where `unpack_blocks` would gather."""
+    result, filled = jnp.uint8(0), 0
+    for plane in integers.planes:
+        lead = fields[plane.field].shape[:-1]
+        runs = fields[plane.field].reshape(*lead, -1, 1, plane.run)
+        shifts = jnp.arange(0, 8, plane.bits, dtype=jnp.uint8)[:, None]
+        result |= (runs >> shifts & (1 << plane.bits) - 1).reshape(*lead, -1) << filled
+        filled += plane.bits
+    return (result.astype(jnp.int8) if integers.signed else result).astype(jnp.int32)
+
+
+def _half(field: UInt8[Array, "... 2"]) -> Float32[Array, "... 1"]:
+    return jax.lax.bitcast_convert_type(field, jnp.float16).astype(jnp.float32)[..., None]
 
 
 def count_chunks(columns: int) -> int:
@@ -151,7 +179,7 @@ def pack_planes(format: BlockFormat, shape: tuple[int, ...], raw: np.ndarray) ->
         for region in regions(format, chunks):
             plane = _plane(data[first : first + step], region, chunks)
             for name, span in region.fields:
-                whole = f"V{dict(format.fields)[name]}"  # One item a field: NumPy is slow over short runs of bytes.
+                whole = f"V{format.fields[name]}"  # One item a field: NumPy is slow over short runs of bytes.
                 plane[..., span].view(whole)[...] = (
                     blocks[..., format.spans[name]].view(whole).reshape(len(blocks), chunks, -1)
                 )

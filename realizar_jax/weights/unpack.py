@@ -1,65 +1,94 @@
-"""The value of a block format's weights, in `jax.numpy`."""
+"""The value of a block format's weights, in NumPy or `jax.numpy`."""
 
-import functools
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
-import jax
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
-from jaxtyping import Array, Float32, Int32, UInt8
 
-from realizar_jax.weights.formats import FORMATS, BlockFormat, Integers
+from realizar_jax.weights.codes import Codebook, Floats, Place, Word
+from realizar_jax.weights.formats import FORMATS, BlockFormat
 
-Fields = Mapping[str, UInt8[Array, "... bytes"]]
+Fields = Mapping[str, Any]
+"""Each is `uint8[..., bytes]`."""
+
+_WEIGHTS_AT_ONCE = 1 << 18
+_SMALLEST_NORMAL_BITS = 1 << 23
 
 
-def split_fields(format: BlockFormat, blocks: UInt8[Array, "... block_bytes"]) -> Fields:
+@dataclass(frozen=True)
+class _Arrays:
+    """A `Block` whose values have an axis for the places asked for, after those of the fields."""
+
+    format: BlockFormat
+    fields: Fields
+    xp: Any
+
+    def word(self, field: str, index: Place = 0) -> Word:
+        words = self.fields[field].view(f"u{self.format.word_bytes(field)}").astype(np.uint32)
+        return self.xp.take(words, np.atleast_1d(index), axis=-1, mode="clip")
+
+    def entry(self, codebook: Codebook, number: Place) -> Word:
+        return self.xp.take(codebook.entries, codebook.index(self, number), mode="clip").astype(np.uint32)
+
+    def multiply_halves(self, word: Word, factor: Place, *, high: bool = False) -> Word:
+        lower, upper = (half * factor >> 16 * high & 0xFFFF for half in (word & 0xFFFF, word >> 16))
+        return lower | upper << 16
+
+    def where(self, condition: Any, if_true: Word, if_false: Word) -> Word:
+        return self.xp.where(condition, if_true, if_false)
+
+    def to_float(self, word: Word) -> Floats:
+        return word.view(np.int32).astype(np.float32)
+
+    def as_float16(self, word: Word) -> Floats:
+        return word.astype(np.uint16).view(np.float16).astype(np.float32)
+
+    def as_float32(self, word: Word) -> Floats:
+        return word.view(np.float32)
+
+
+def split_fields(format: BlockFormat, blocks: Any) -> Fields:
     return {name: blocks[..., span] for name, span in format.spans.items()}
 
 
-def unpack_integers(integers: Integers, fields: Fields) -> Int32[Array, "... count"]:
-    result, filled = jnp.uint8(0), 0
-    for plane in integers.planes:
-        lead = fields[plane.field].shape[:-1]
-        runs = fields[plane.field].reshape(*lead, -1, 1, plane.run)
-        shifts = jnp.arange(0, 8, plane.bits, dtype=jnp.uint8)[:, None]
-        result |= (runs >> shifts & (1 << plane.bits) - 1).reshape(*lead, -1) << filled
-        filled += plane.bits
-    return (result.astype(jnp.int8) if integers.signed else result).astype(jnp.int32)
-
-
-def unpack_half(field: UInt8[Array, "... 2"]) -> Float32[Array, "... 1"]:
-    return jax.lax.bitcast_convert_type(field, jnp.float16).astype(jnp.float32)[..., None]
-
-
-def unpack_blocks(format: BlockFormat, fields: Fields) -> Float32[Array, "... block"]:
-    """Every product here is exact in float32, so the result does not depend on how a compiler fuses them."""
-    codes = unpack_integers(format.codes, fields) - format.zero
-    lead, groups = codes.shape[:-1], format.block // format.group
-    factors = unpack_integers(format.factors, fields) if format.factors else jnp.ones(2 * groups, jnp.int32)
-    scales = unpack_half(fields["d"]) * factors[..., :groups]
-    values = scales[..., None] * codes.reshape(*lead, groups, format.group)
+def unpack_blocks(format: BlockFormat, fields: Fields, xp: Any) -> Any:
+    """`float32[..., block]`. Products are exact where a sum follows, so a compiler may fuse them or not."""
+    block, groups = _Arrays(format, fields, xp), np.arange(format.block // format.group, dtype=np.uint32)
+    words = format.codes.four(block, np.arange(0, format.block, 4, dtype=np.uint32))
+    codes = words.view(np.int8).reshape(*words.shape[:-1], len(groups), format.group)
+    levels = (
+        xp.take(np.float32(format.levels), codes, mode="clip") if format.levels else codes - np.float32(format.zero)
+    )
+    scales = format.scale(block, groups)[..., None]
+    values = scales * levels
+    if ml_dtypes.finfo(format.d_type).nexp == 8:
+        values = _with_subnormal_scales(values, scales, levels, xp)
     if format.has_minimum:
-        values -= (format.minimum_sign * unpack_half(fields["dmin"]) * factors[..., groups:])[..., None]
-    return values.reshape(*lead, format.block)
+        values -= format.minimum(block, groups)[..., None]
+    return values.reshape(*words.shape[:-1], format.block)
+
+
+def _with_subnormal_scales(values: Any, scales: Any, levels: Any, xp: Any) -> Any:
+    """XLA takes subnormal numbers for zero. Their bits count units of 2**-149, so they can multiply as integers."""
+    units = scales.view(np.uint32) & 0x7FFFFFFF
+    product = units * xp.abs(levels).astype(np.uint32)
+    normal = product.astype(np.float32).view(np.uint32) - (149 << 23)
+    sign = (scales.view(np.uint32) ^ levels.view(np.uint32)) & np.uint32(1 << 31)
+    exact = sign | xp.where(product < _SMALLEST_NORMAL_BITS, product, normal)
+    return xp.where(units < _SMALLEST_NORMAL_BITS, exact, values.view(np.uint32)).view(np.float32)
 
 
 def unpack_rows(type_name: str, raw: np.ndarray) -> np.ndarray:
     """A file's `uint8[rows, row_bytes]` as `float32[rows, columns]`, on the host."""
-    format = FORMATS[type_name]
+    format, raw = FORMATS[type_name], np.ascontiguousarray(raw)
     if not isinstance(format, BlockFormat):
-        return np.ascontiguousarray(raw).view(format.dtype).astype(np.float32)
-    blocks = raw.reshape(-1, format.block_bytes)
-    values, step = np.empty((len(blocks), format.block), np.float32), (1 << 16) // format.block
-    with jax.default_device(jax.devices("cpu")[0]):
+        return raw.view(format.dtype).astype(np.float32)
+    blocks, step = raw.reshape(-1, format.block_bytes), _WEIGHTS_AT_ONCE // format.block
+    values = np.empty((len(blocks), format.block), np.float32)
+    with np.errstate(all="ignore"):  # A file may hold any scale, and the caller then sees infinities or NaN.
         for first in range(0, len(blocks), step):
-            some = format.from_file(blocks[first : first + step])
-            values[first : first + step] = np.asarray(_unpack(format, np.resize(some, (step, some.shape[1]))))[
-                : len(some)
-            ]
-    return values.reshape(len(raw), -1)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _unpack(format: BlockFormat, blocks: jax.Array) -> jax.Array:
-    return unpack_blocks(format, split_fields(format, blocks))
+            fields = split_fields(format, format.from_file(blocks[first : first + step]))
+            values[first : first + step] = unpack_blocks(format, fields, np)
+    return values.reshape(len(raw), raw.shape[1] // format.block_bytes * format.block)

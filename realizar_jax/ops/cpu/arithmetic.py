@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from realizar_jax.ops.cpu import maths
 from realizar_jax.ops.cpu.emit import F32, I8, I32, Value, Variable
 from realizar_jax.ops.cpu.isa import InstructionSet
-from realizar_jax.ops.cpu.panel_block import EACH_BYTE, PanelBlock
+from realizar_jax.ops.cpu.panel_block import PanelBlock
 from realizar_jax.ops.options import ACTIVATION_GROUP as GROUP
 from realizar_jax.ops.options import Rounding
 from realizar_jax.ops.projection import SMALLEST_GROUP_MAXIMUM
@@ -89,7 +89,7 @@ class Bfloat16Arithmetic(FloatArithmetic):
         return [("pair", column) for column in range(0, GROUP, 2)]
 
     def unpack(self, block: PanelBlock, kind: str, column: int) -> Value:
-        return block.word(2 * column)
+        return block.load(2 * column)
 
     def _add_product(self, total: Value, weights: Value, activations: Value) -> Value:
         return self.isa.bfloat16_dot(total, weights, activations)
@@ -123,12 +123,12 @@ class ByteArithmetic(Arithmetic):
     def operands(self, format: Format) -> list[Operand]:
         assert isinstance(format, BlockFormat)
         codes = [("codes", column) for column in range(0, GROUP, 4)]
-        scales = [("scale", column) for column in range(0, GROUP, format.group)]
-        return codes + scales + [("minimum", 0)] * format.has_minimum
+        kinds = ("scale", "minimum") if format.has_minimum else ("scale",)
+        return codes + [(kind, column) for kind in kinds for column in range(0, GROUP, format.group)]
 
     def unpack(self, block: PanelBlock, kind: str, column: int) -> Value:
         if kind == "codes":
-            return block.codes(column) ^ self._bias(block.format) * EACH_BYTE
+            return block.codes(column, self._bias(block.format))
         return block.scale(column) if kind == "scale" else block.minimum(column)
 
     def accumulate(self, format: Format, totals: Totals, fetch: Fetch, records: Sequence[Value]) -> None:
@@ -137,7 +137,7 @@ class ByteArithmetic(Arithmetic):
         for start in range(0, GROUP, format.group):
             span = (start, start + format.group)
             starts = [self._code_sum(record, span).load(I32).splat(lanes) * zero for record in records]
-            sums = [[self.isa.byte_sums(first, format.codes.bits) for _ in totals[0]] for first in starts]
+            sums = [[self.isa.byte_sums(first, format.level_bits) for _ in totals[0]] for first in starts]
             for column in range(*span, 4):
                 weights = fetch(("codes", column))
                 for record, token_sums in zip(records, sums, strict=True):
@@ -145,12 +145,15 @@ class ByteArithmetic(Arithmetic):
                     for codes, byte_sums in zip(weights, token_sums, strict=True):
                         byte_sums.add(codes, activations)
             scales = fetch(("scale", start))
+            own_minima = fetch(("minimum", start)) if format.has_minimum and format.group < GROUP else None
             for record, token_sums, token_totals in zip(records, sums, totals, strict=True):
-                for scale, byte_sums, total in zip(scales, token_sums, token_totals, strict=True):
+                for vector, (scale, byte_sums, total) in enumerate(zip(scales, token_sums, token_totals, strict=True)):
                     scaled = byte_sums.total().to(F32) * scale.view(F32)
+                    if own_minima:  # A record has the value of no sum but the whole group's.
+                        code_sum = self._code_sum(record, span).load(I32).splat(lanes).to(F32)
+                        scaled = own_minima[vector].view(F32).fma(code_sum, scaled)
                     total.value = scaled.fma((record + self._SCALE).load(F32), total.value)
-        if format.has_minimum:
-            assert format.group == GROUP
+        if format.has_minimum and format.group == GROUP:
             minima = fetch(("minimum", 0))
             for record, token_totals in zip(records, totals, strict=True):
                 for minimum, total in zip(minima, token_totals, strict=True):
@@ -160,9 +163,10 @@ class ByteArithmetic(Arithmetic):
         return record + (self._VALUE_SUM + 4 + 4 * self._SPANS.index(span))
 
     def _bias(self, format: Format) -> int:
-        """What makes signed codes unsigned, where the instruction needs that."""
-        signed = isinstance(format, BlockFormat) and format.codes.signed
-        return 128 if signed and not self.isa.byte_sums.takes_signed_codes else 0
+        """What makes signed levels unsigned, unless they fill a byte and the instruction can take them as they are."""
+        assert isinstance(format, BlockFormat)
+        stays_signed = format.level_bits == 8 and self.isa.byte_sums.takes_signed_codes
+        return 2 ** (format.level_bits - 1) if format.signed and not stays_signed else 0
 
 
 def arithmetic_for(isa: InstructionSet, rounding: Rounding) -> Arithmetic:

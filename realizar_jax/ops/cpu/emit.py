@@ -1,6 +1,7 @@
 """Writing LLVM IR with Python's operators. Values are scalars, vectors of any width, or byte pointers."""
 
 import contextlib
+import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -51,6 +52,7 @@ class Value:
     __truediv__, __rtruediv__ = _operator("", "fdiv"), _operator("", "fdiv", reflected=True)
     __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
+    __ror__ = __or__
     __lshift__, __rshift__, shift_signed = _operator("shl"), _operator("lshr"), _operator("ashr")
     __lt__, __le__, __gt__, __ge__, equals = (_comparison(symbol) for symbol in ("<", "<=", ">", ">=", "=="))
 
@@ -134,6 +136,14 @@ class Value:
             convert = builder.sext if element.width > self.element.width else builder.trunc
         return Value(self.code, convert(self.raw, vector(element, self.lanes)))
 
+    def extend(self, element: ir.Type) -> "Value":
+        """Widen integers with zeros."""
+        return (
+            self
+            if element == self.element
+            else Value(self.code, self.code.builder.zext(self.raw, vector(element, self.lanes)))
+        )
+
     def view(self, element: ir.Type) -> "Value":
         """The same bits as lanes of another type."""
         lanes = self.lanes * size_of(self.element) // size_of(element)
@@ -198,12 +208,20 @@ class Code:
     def value(self, value: Any, kind: ir.Type = I64) -> Value:
         if isinstance(value, Value):
             return value
-        if isinstance(value, int | float) and isinstance(kind, ir.VectorType):
+        if isinstance(value, numbers.Real) and isinstance(kind, ir.VectorType):
             return self.value(value, kind.element).splat(kind.count)
         return Value(self, ir.Constant(kind, float(value) if kind == F32 else value))
 
     def address_of(self, symbol: ir.GlobalValue) -> Value:
         return Value(self, ir.FormattedConstant(POINTER, symbol.get_reference()))
+
+    def table(self, entries: Sequence[int], element: ir.Type) -> Value:
+        """The address of constant integers. LLVM is not told that they are, so it loads them where they are used."""
+        name, kind = f"table.{element}.{hash(tuple(entries)):x}", ir.ArrayType(element, len(entries))
+        if name not in self.module.globals:
+            table = ir.GlobalVariable(self.module, kind, name)
+            table.initializer, table.align = kind(list(entries)), CACHE_LINE
+        return self.address_of(self.module.globals[name])
 
     def allocate(self, kind: ir.Type) -> Value:
         """Room on the stack, for as long as the function runs."""

@@ -1,13 +1,19 @@
 """Unpacking one block of a panel in registers, from the format's description. Each lane is one row."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
 
+from llvmlite import ir
+
+from realizar_jax.ops.cpu import tables
 from realizar_jax.ops.cpu.emit import F16, F32, I16, I32, Value
-from realizar_jax.weights.formats import BlockFormat, FloatFormat, Format, Integers
+from realizar_jax.weights.codes import EACH_BYTE, Codebook, byte_of
+from realizar_jax.weights.formats import BlockFormat, FloatFormat, Format
 from realizar_jax.weights.packed import COLUMN_MULTIPLE
 from realizar_jax.weights.panels import PANEL_ROWS, WORD_BYTES
 
-EACH_BYTE = 0x01010101
+_ENTRIES_AT_ONCE = 4
 
 
 def block_columns(format: Format) -> int:
@@ -21,62 +27,89 @@ def panel_bytes(format: Format, columns: Value) -> Value:
 
 @dataclass(frozen=True)
 class PanelBlock:
+    """The `Block` that a format's expressions read, and what kernels ask of it. Use one only in straight-line code."""
+
     format: Format
     address: Value
     first_row: Value
     lanes: int
+    _known: dict[Hashable, Any] = field(default_factory=dict)
 
-    def word(self, offset: int) -> Value:
-        """The four bytes that each row has at `offset`."""
-        return (self.address + self.first_row * WORD_BYTES + offset * PANEL_ROWS).load(I32, self.lanes)
+    def load(self, offset: int, size: int = WORD_BYTES) -> Value:
+        """The word of `size` bytes that each row has at `offset`."""
+        words = (self.address + self.first_row * size + offset * PANEL_ROWS).load(ir.IntType(8 * size), self.lanes)
+        return words.extend(I32)
 
-    def codes(self, column: int) -> Value:
-        """The codes of four columns, one in each byte."""
-        return self._four(self._quantised.codes, column)
+    def codes(self, column: int, bias: int = 0) -> Value:
+        """Four columns, one in each byte: their codes, or their levels if there is a table. `bias` is added."""
+        format = self._quantised
+
+        def unpack() -> Value:
+            codes = format.codes.four(self, column)
+            if format.levels:
+                return tables.look_up_bytes([level + bias for level in format.levels], codes)
+            return codes ^ bias * EACH_BYTE
+
+        return self._once(("codes", column, bias), unpack)
 
     def scale(self, column: int) -> Value:
-        format = self._quantised
-        d = self._half("d")
-        return d * self._integer(format.factors, column // format.group).to(F32) if format.factors else d
+        group = column // self._quantised.group
+        return self._once(("scale", group), lambda: self._quantised.scale(self, group))
 
     def minimum(self, column: int) -> Value:
-        format = self._quantised
-        if not format.factors:
-            return -self._half("dmin")
-        return self._half("dmin") * self._integer(format.factors, (format.block + column) // format.group).to(F32)
+        group = column // self._quantised.group
+        return self._once(("minimum", group), lambda: self._quantised.minimum(self, group))
 
     def value(self, column: int) -> Value:
         """One column's weights, as float32."""
         format = self.format
         if isinstance(format, FloatFormat):
             word, half = divmod(column * format.block_bytes, WORD_BYTES)
-            bits = self.word(word * WORD_BYTES)
+            bits = self.load(word * WORD_BYTES)
             if format.name == "F16":
-                return (bits >> 8 * half).to(I16).view(F16).to(F32)
+                return self.as_float16(bits >> 8 * half)
             return (bits if format.name == "F32" else bits & ~0xFFFF if half else bits << 16).view(F32)
-        code, scale = (self._integer(format.codes, column) - format.zero).to(F32), self.scale(column)
-        return code.fma(scale, -self.minimum(column)) if format.has_minimum else code * scale
+        code = byte_of(self.codes(column - column % 4), column % 4, signed=format.signed)
+        level, scale = self.to_float(code - format.zero), self.scale(column)
+        return level.fma(scale, -self.minimum(column)) if format.has_minimum else level * scale
 
     @property
     def _quantised(self) -> BlockFormat:
         assert isinstance(self.format, BlockFormat)
         return self.format
 
-    def _half(self, field: str) -> Value:
-        offset = self._quantised.spans[field].start * PANEL_ROWS
-        return (self.address + self.first_row * 2 + offset).load(F16, self.lanes).to(F32)
+    def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """LLVM cannot share the work itself where a store lies between two uses."""
+        if key not in self._known:
+            self._known[key] = make()
+        return self._known[key]
 
-    def _four(self, integers: Integers, index: int) -> Value:
-        result, filled = self.address.code.value(0, I32), 0
-        for plane in integers.planes:
-            byte, shift = plane.locate(index)
-            word = self.word(self._quantised.spans[plane.field].start + byte)
-            moved = word >> shift - filled if shift >= filled else word << filled - shift
-            result |= moved & ((1 << plane.bits) - 1 << filled) * EACH_BYTE
-            filled += plane.bits
-        return result
+    def word(self, field: str, index: int = 0) -> Value:
+        size = self._quantised.word_bytes(field)
+        return self.load(self._quantised.spans[field].start + int(index) * size, size)
 
-    def _integer(self, integers: Integers, index: int) -> Value:
-        byte = index % 4
-        four = self._four(integers, index - byte)
-        return (four << 24 - 8 * byte).shift_signed(24) if integers.signed else four >> 8 * byte & 0xFF
+    def entry(self, codebook: Codebook, number: int) -> Value:
+        """Neighbours are looked up together, since they then share the passes over the codebook."""
+        first = number - number % _ENTRIES_AT_ONCE
+
+        def look_up() -> list[Value]:
+            indices = [codebook.index(self, first + place) for place in range(_ENTRIES_AT_ONCE)]
+            return tables.look_up_halves(codebook.entries.tolist(), indices)
+
+        return self._once(("entries", first), look_up)[number - first]
+
+    def multiply_halves(self, word: Value, factor: int, *, high: bool = False) -> Value:
+        halves = word.view(I16)
+        return ((halves.extend(I32) * factor >> 16).to(I16) if high else halves * factor).view(I32)
+
+    def where(self, condition: Value, if_true: Any, if_false: Value) -> Value:
+        return condition.select(if_false.matched(if_true)[1], if_false)
+
+    def to_float(self, word: Value) -> Value:
+        return word.to(F32)
+
+    def as_float16(self, word: Value) -> Value:
+        return word.to(I16).view(F16).to(F32)
+
+    def as_float32(self, word: Value) -> Value:
+        return word.view(F32)

@@ -1,6 +1,5 @@
 from dataclasses import replace
 
-import gguf
 import jax
 import numpy as np
 import pytest
@@ -8,10 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from realizar_jax.ops import Options, cpu
-from realizar_jax.ops.projection import project_unfused
+from realizar_jax.ops.projection import project_unfused, round_activations
 from realizar_jax.placement.upload import Uploader
 from realizar_jax.weights.formats import FORMATS
 from tests.ops.calls import on_kernels, projection, relative_error
+from tests.weights.references import BLOCK_TYPES, dequantize
 
 ROUNDING = 2e-6
 reference = jax.jit(project_unfused)
@@ -22,19 +22,45 @@ def assert_agrees(call, tolerance=ROUNDING):
         assert relative_error(actual, expected) < tolerance
 
 
-@pytest.mark.parametrize("name", FORMATS)
+def assert_multiplies(types, shape, precision="fast"):
+    """Against the matrices of the reference. The types share a call, which saves compiling."""
+    call = projection(types, [71] * len(types), 9 * 256, shape, precision=precision)
+    x = np.float64(round_activations(call.x, call.options.rounding(FORMATS[types[0]]))) * call.real[..., None]
+    for name, weight, actual in zip(types, call.weights, on_kernels(cpu.project, call), strict=True):
+        assert relative_error(actual, x @ dequantize(name, weight.file_bytes()).T) < ROUNDING, name
+
+
+@pytest.mark.parametrize("types", [["F32", "F16"], ["BF16"], ["Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K"]], ids=" ".join)
 @pytest.mark.parametrize("shape", [(1, 1), (2, 1), (3, 241)])
-def test_each_type_agrees_with_the_reference(each_isa, name, shape):
-    assert_agrees(projection([name], [71], 9 * 256, shape))
+def test_the_common_types_on_each_instruction_set(each_isa, types, shape):
+    assert_multiplies(types, shape)
 
 
-@pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("shape", [(1, 1), (1, 23)])
-def test_exact_precision_is_the_product_with_the_matrix_that_gguf_reads(name, shape):
-    call = projection([name], [33], 768, shape, precision="exact")
-    dense = gguf.quants.dequantize(call.weights[0].file_bytes(), gguf.GGMLQuantizationType[name])
-    expected = call.x.astype(np.float64) @ dense.T * call.real[..., None]
-    assert relative_error(on_kernels(cpu.project, call)[0], expected) < ROUNDING
+@pytest.mark.parametrize("part", range(4))
+def test_every_block_type(part):
+    assert_multiplies(BLOCK_TYPES[part::4], (1, 23))
+
+
+def test_each_way_of_unpacking_as_the_weights_stream_past(each_isa):
+    types = {
+        "avx512-bf16": ["Q2_K", "IQ2_XXS", "MXFP4"],
+        "avx512-vnni": ["Q4_1", "TQ1_0", "IQ4_NL"],
+        "avx-vnni": ["Q1_0", "NVFP4", "IQ1_S"],
+        "avx2": ["APR_Q8", "Q2_K", "IQ4_NL", "IQ3_XXS"],
+    }
+    assert_multiplies(types[each_isa], (1, 1))
+
+
+@pytest.mark.parametrize(
+    ("types", "shape"),
+    [
+        (["F32", "F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K"], (1, 1)),
+        (["F32", "F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K"], (1, 23)),
+        (["Q5_1", "Q2_K", "TQ1_0", "NVFP4", "IQ2_XS"], (1, 23)),
+    ],
+)
+def test_exact_precision(types, shape):
+    assert_multiplies(types, shape, "exact")
 
 
 @settings(max_examples=20)
@@ -66,7 +92,7 @@ def test_weights_that_round_differently_or_are_dense_share_a_call():
     assert_agrees(replace(call, weights=(*call.weights[:2], call.weights[2].dequantize())))
 
 
-@pytest.mark.parametrize("name", ["Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K"])
+@pytest.mark.parametrize("name", ["Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K", "IQ4_NL"])
 @pytest.mark.parametrize("byte", [0xFF, 0x80])
 def test_the_largest_codes_and_activations_do_not_overflow(each_isa, name, byte):
     format = FORMATS[name]

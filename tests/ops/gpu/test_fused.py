@@ -1,18 +1,20 @@
 """The code that any GPU runs through XLA, here on the default device."""
 
+import functools
 from dataclasses import replace
 
-import gguf
 import jax
 import numpy as np
 import pytest
 
 from realizar_jax.ops import Options, gpu
 from realizar_jax.ops.attention import attend_unfused
+from realizar_jax.ops.gpu import fused
 from realizar_jax.ops.projection import project_unfused
 from realizar_jax.weights.formats import FORMATS
-from tests.ops.calls import attention, projection, relative_error
-from tests.ops.gpu.layouts import with_gpu_weights
+from tests.ops.calls import attention, packed, projection, relative_error
+from tests.ops.gpu.layouts import for_gpu, with_gpu_weights
+from tests.weights.references import dequantize
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +24,7 @@ def without_kernels(monkeypatch):
 
 def true_product(call):
     weight = call.weights[0]
-    dense = gguf.quants.dequantize(weight.file_bytes(), gguf.GGMLQuantizationType[weight.type])
+    dense = dequantize(weight.type, weight.file_bytes())
     return call.x.astype(np.float64) @ dense.T * call.real[..., None]
 
 
@@ -30,7 +32,7 @@ def on_gpu_path(call):
     return jax.jit(lambda call: gpu.project(call))(with_gpu_weights(call))
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", ["F32", "F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K", "MXFP4", "IQ2_XS"])
 @pytest.mark.parametrize("shape", [(2, 1), (2, 9)])
 def test_exact_precision_is_the_product_with_the_matrix_that_gguf_reads(name, shape):
     call = projection([name], [33], 768 if FORMATS[name].block == 256 else 576, shape, precision="exact")
@@ -42,6 +44,21 @@ def test_fast_precision_loses_no_more_than_its_definition(name):
     call = projection([name], [33], 768, (2, 9))
     ours, defined = (relative_error(y, true_product(call)) for (y,) in (on_gpu_path(call), project_unfused(call)))
     assert ours <= 1.001 * defined
+
+
+@pytest.mark.parametrize("name", ["Q3_K", "IQ2_XS"])
+def test_a_decode_loop_unpacks_one_matrix_at_a_time(name):
+    rng, width = np.random.default_rng(0), 512
+    weights = [for_gpu(packed(name, width, width, rng)) for _ in range(8)]
+
+    def decode(weights, x, steps):
+        def step(_, x):
+            return functools.reduce(lambda x, weight: fused.matmul(x, weight, Options()), weights, x)
+
+        return jax.lax.fori_loop(0, steps, step, x)
+
+    memory = jax.jit(decode).lower(weights, np.ones((1, 1, width), np.float32), 5).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 2 * 4 * width**2
 
 
 @pytest.mark.parametrize("tokens", [1, 20])

@@ -12,7 +12,8 @@ from realizar_jax.ops.gpu.hopper.thread import Register, Thread
 from realizar_jax.ops.gpu.hopper.warp import load_words, sum_across
 from realizar_jax.ops.options import ACTIVATION_GROUP
 from realizar_jax.ops.projection import SMALLEST_GROUP_MAXIMUM
-from realizar_jax.weights.formats import BlockFormat, Integers
+from realizar_jax.weights.codes import Integers
+from realizar_jax.weights.formats import LinearFormat
 from realizar_jax.weights.planes import CHUNK, LOAD_BYTES, QUAD, STEP, count_chunks, regions
 
 BLOCK_TYPES = ("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K")
@@ -73,7 +74,7 @@ class Bfloat16Product:
 class BlockProduct:
     """Activations become 8-bit codes. After them, each group of each token has a scale and a term for its sum."""
 
-    format: BlockFormat
+    format: LinearFormat
     columns: int
     tokens: int
     chunk = CHUNK
