@@ -28,9 +28,16 @@ def read_vocab_and_merges(folder: Path, rule: SplitRule, added: Mapping[int, str
     """`added` gives tokens by id, which join the vocabulary or replace its own."""
     lines = read_text(folder / "merges.txt").split("\n")
     merges = [line.strip(" \t") for line in lines if line.strip(" \t") and not line.startswith("#version")]
+    vocab = read_json(folder / "vocab.json")
+    for token, index in vocab.items():
+        if type(index) is not int:
+            raise FileError(f"{folder / 'vocab.json'}: the id of {token[:80]!r} is not an integer")
+    # A list of lines can end anywhere, so only the vocabulary shows that some are missing.
+    last = max((vocab.get(merge.replace(" ", ""), -1) for merge in merges), default=-1)
+    if unmade := backends.cuts(vocab, (token for token, index in vocab.items() if index > last and index not in added)):
+        raise FileError(f"{folder / 'merges.txt'} is truncated: no merge makes the token {''.join(unmade[0])[:80]!r}")
     with backends.refusing(f"vocab.json and merges.txt in {folder} do not fit together"):
-        vocab = _with_added(read_json(folder / "vocab.json"), added)
-        return backends.byte_level(vocab, merges, rule, nfc=rule.nfc)
+        return backends.byte_level(_with_added(vocab, added), merges, rule, nfc=rule.nfc)
 
 
 def read_sentencepiece(path: Path, scheme: str | None, added: Mapping[int, str]) -> tokenizers.Tokenizer:

@@ -143,6 +143,14 @@ def test_older_files_that_need_more_than_is_known_are_refused_by_name(save_famil
             tokenizer_from_folder(folder)
 
 
+@pytest.mark.parametrize("lines", [0, 500, -1])
+def test_a_truncated_list_of_merges_is_noticed(save_family, lines):
+    path = save_family("gpt-2", older=True) / "merges.txt"
+    path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:lines]))
+    with pytest.raises(FileError, match=r"merges\.txt is truncated"):
+        tokenizer_from_folder(path.parent)
+
+
 def test_only_one_vocabulary_is_fetched():
     wanted = ["config.json", "additional_chat_templates/rag.jinja", "tokenizer.model"]
     assert tokenizer_files([*wanted, "vocab.json", "merges.txt", "onnx/tokenizer.json", "notes.jinja"]) == wanted
