@@ -89,6 +89,17 @@ def as_float32(weight: Weight) -> jax.Array:
     return weight.dequantize() if isinstance(weight, PackedArray) else weight.astype(jnp.float32)
 
 
+def tied_to(weight: Weight, x: jax.Array) -> Weight:
+    """The same weight, but XLA cannot unpack it before `x` is known.
+
+    It would otherwise unpack every layer ahead of a decode loop, and hold them all. On a CPU no barrier stops that.
+    """
+    if not isinstance(weight, PackedArray):
+        return weight
+    never = (x[..., :1] > jnp.inf).any()
+    return jax.tree.map(lambda data: jnp.where(never, jnp.zeros_like(data), data), weight)
+
+
 def take_rows(weight: Weight, rows: Int32[Array, " count"]) -> jax.Array:
     # Or XLA may lift a widening of the whole bfloat16 matrix out of a decode loop, and run it at every call.
     weight, rows = jax.lax.optimization_barrier((weight, rows))

@@ -59,7 +59,9 @@ def unpack_blocks(format: BlockFormat, fields: Fields, xp: Any) -> Any:
     words = format.codes.four(block, np.arange(0, format.block, 4, dtype=np.uint32))
     codes = words.view(np.int8).reshape(*words.shape[:-1], len(groups), format.group)
     levels = (
-        xp.take(np.float32(format.levels), codes, mode="clip") if format.levels else codes - np.float32(format.zero)
+        xp.take(np.array(format.levels, np.float32), codes, mode="clip")
+        if format.levels
+        else codes - np.float32(format.zero)
     )
     scales = format.scale(block, groups)[..., None]
     values = scales * levels

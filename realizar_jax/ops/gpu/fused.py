@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from realizar_jax.ops.options import Options
 from realizar_jax.weights.formats import LinearFormat
-from realizar_jax.weights.packed import PackedArray, Weight, as_float32, format_of
+from realizar_jax.weights.packed import PackedArray, Weight, as_float32, format_of, tied_to
 from realizar_jax.weights.planes import PlaneArray, deal_columns
 
 _FEW_TOKENS = 2
@@ -15,11 +15,12 @@ def matmul(x: jax.Array, weight: Weight, options: Options) -> jax.Array:
     """Never rounds to 8 bits, which would only cost time here and lose more than bfloat16 products do."""
     tokens = x.reshape(-1, x.shape[-1])
     few = len(tokens) <= _FEW_TOKENS
-    dealt = isinstance(format_of(weight), LinearFormat)
-    if isinstance(weight, PackedArray) and not (few and dealt):
-        # Ties any unpacking that is not fused to its input, or XLA may unpack many layers early and hold them all.
+    if few:
+        weight = tied_to(weight, tokens)
+    elif isinstance(weight, PackedArray):
+        # Ties the unpacking to its input, or XLA may unpack many layers early and hold them all.
         tokens, weight = jax.lax.optimization_barrier((tokens, weight))
-    if isinstance(weight, PlaneArray) and dealt:
+    if isinstance(weight, PlaneArray) and isinstance(weight.format, LinearFormat):
         tokens, matrix = deal_columns(tokens), weight.dealt_values()
     else:
         matrix = as_float32(weight)

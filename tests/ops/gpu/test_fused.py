@@ -48,8 +48,8 @@ def test_fast_precision_loses_no_more_than_its_definition(name):
 
 @pytest.mark.parametrize("name", ["Q3_K", "IQ2_XS"])
 def test_a_decode_loop_unpacks_one_matrix_at_a_time(name):
-    rng, width = np.random.default_rng(0), 512
-    weights = [for_gpu(packed(name, width, width, rng)) for _ in range(8)]
+    width = 512
+    weight = for_gpu(packed(name, width, width, np.random.default_rng(0)))
 
     def decode(weights, x, steps):
         def step(_, x):
@@ -57,8 +57,11 @@ def test_a_decode_loop_unpacks_one_matrix_at_a_time(name):
 
         return jax.lax.fori_loop(0, steps, step, x)
 
-    memory = jax.jit(decode).lower(weights, np.ones((1, 1, width), np.float32), 5).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 2 * 4 * width**2
+    def scratch_bytes(layers):
+        compiled = jax.jit(decode).lower([weight] * layers, np.ones((1, 1, width), np.float32), 5).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert scratch_bytes(6) - scratch_bytes(2) < 4 * width**2
 
 
 @pytest.mark.parametrize("tokens", [1, 20])
