@@ -1,4 +1,4 @@
-"""How far a packed SmolLM2's predictions lie from float32's, by the convention of llama-perplexity.
+"""How far a packed model's predictions lie from float32's, by the convention of llama-perplexity.
 
 The text is cut into chunks that each start from an empty cache, and only the second half of a chunk is scored.
 """
@@ -6,6 +6,7 @@ The text is cut into chunks that each start from an empty cache, and only the se
 import functools
 import re
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -15,25 +16,25 @@ import transformers
 
 import realizar_jax as rj
 from benchmarks import llamacpp
-from benchmarks.model_files import smollm2_folder, smollm2_gguf
+from benchmarks.model_files import SMOLLM2, hub_folder, real_gguf
 
 RECIPES = ("Q8_0", "Q4_K_M")
 CHUNKS, CHUNK_TOKENS = 8, 512
 SCORED = slice(CHUNK_TOKENS // 2, -1)
 
 
-def chunks(text: Path) -> np.ndarray:
+def chunks(text: Path, repository: str = SMOLLM2) -> np.ndarray:
     """Ids `[CHUNKS, CHUNK_TOKENS]` from the start of a text file."""
-    ids = rj.load_tokenizer(smollm2_folder()).encode(text.read_text(encoding="utf-8"), parse_special=False)
+    ids = rj.load_tokenizer(hub_folder(repository)).encode(text.read_text(encoding="utf-8"), parse_special=False)
     if len(ids) < CHUNKS * CHUNK_TOKENS:
         raise rj.InputError(f"{text} has {len(ids)} tokens, and {CHUNKS * CHUNK_TOKENS} are needed")
     return np.reshape(ids[: CHUNKS * CHUNK_TOKENS], (CHUNKS, CHUNK_TOKENS))
 
 
 @torch.inference_mode()
-def float32_logits(tokens: np.ndarray) -> np.ndarray:
+def float32_logits(tokens: np.ndarray, repository: str = SMOLLM2) -> np.ndarray:
     """transformers' logits at the scored positions."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(smollm2_folder(), dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(hub_folder(repository), dtype=torch.float32)
     return np.stack([model(row[None]).logits[0, SCORED].numpy() for row in torch.from_numpy(tokens)])
 
 
@@ -65,22 +66,29 @@ def mean_kl(reference: np.ndarray, logits: np.ndarray) -> float:
     return float(np.mean(means))
 
 
-def compare(text: Path) -> dict[str, dict[str, float]]:
+def compare(text: Path, repository: str = SMOLLM2, recipes: Sequence[str] = RECIPES) -> dict[str, dict[str, float]]:
     """Our mean KL and llama.cpp's for each recipe. llama.cpp's is from its own float32 run."""
-    tokens = chunks(text)
-    reference = float32_logits(tokens)
+    tokens = chunks(text, repository)
+    reference = float32_logits(tokens, repository)
     results = {}
-    with tempfile.TemporaryDirectory() as folder:
-        perplexity = [llamacpp.tool("llama-perplexity"), "--file", text, "--ctx-size", CHUNK_TOKENS, "--chunks", CHUNKS]
-        perplexity += ["--kl-divergence-base", Path(folder) / "logits"]
-        llamacpp.run(*perplexity, "--model", smollm2_gguf("F32"))
-        for recipe in RECIPES:
-            path = smollm2_gguf(recipe)
-            model = rj.load(path, device="cpu")
-            printed = llamacpp.run(*perplexity, "--model", path, "--kl-divergence")
-            results[recipe] = {
-                "prefill": mean_kl(reference, by_prefill(model, tokens)[:, SCORED]),
-                "decode": mean_kl(reference, by_decode(model, tokens)[:, SCORED]),
-                "llama.cpp": float(re.search(r"Mean +KLD: +(\S+)", printed)[1]),
-            }
+    paths = [real_gguf(repository, recipe) for recipe in recipes]
+    for recipe, path, theirs in zip(
+        recipes, paths, llamacpp_kl(text, real_gguf(repository, "F32"), paths), strict=True
+    ):
+        model = rj.load(path, device="cpu")
+        results[recipe] = {
+            "prefill": mean_kl(reference, by_prefill(model, tokens)[:, SCORED]),
+            "decode": mean_kl(reference, by_decode(model, tokens)[:, SCORED]),
+            "llama.cpp": theirs,
+        }
     return results
+
+
+def llamacpp_kl(text: Path, base: Path, paths: Sequence[Path], context: int = CHUNK_TOKENS) -> list[float]:
+    """The mean KL of each file from `base`, with llama.cpp running them all."""
+    with tempfile.TemporaryDirectory() as folder:
+        perplexity = [llamacpp.tool("llama-perplexity"), "--file", text, "--ctx-size", context, "--chunks", CHUNKS]
+        perplexity += ["--kl-divergence-base", Path(folder) / "logits"]
+        llamacpp.run(*perplexity, "--model", base)
+        printed = [llamacpp.run(*perplexity, "--model", path, "--kl-divergence") for path in paths]
+    return [float(re.search(r"Mean +KLD: +(\S+)", each)[1]) for each in printed]

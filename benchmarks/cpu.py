@@ -59,11 +59,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     cores = machine.cores()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES), help="what to time")
-    parser.add_argument("--prompt", type=_positive, default=512, help="tokens to prefill")
-    parser.add_argument("--decode", type=_positive, default=128, help="tokens to decode")
-    parser.add_argument("--rounds", type=_positive, default=3, help="processes for each engine")
-    parser.add_argument("--repeats", type=_positive, default=3, help="timings in each process")
-    parser.add_argument("--threads", type=_positive, default=len(cores), help="cores that every engine is held to")
+    parser.add_argument("--prompt", type=positive, default=512, help="tokens to prefill")
+    parser.add_argument("--decode", type=positive, default=128, help="tokens to decode")
+    parser.add_argument("--rounds", type=positive, default=3, help="processes for each engine")
+    parser.add_argument("--repeats", type=positive, default=3, help="timings in each process")
+    parser.add_argument("--threads", type=positive, default=len(cores), help="cores that every engine is held to")
     parser.add_argument("--kl", type=Path, metavar="TEXT", help="also measure mean KL from float32 on this text file")
     parser.add_argument("--json", type=Path, default=Path("build/benchmark.json"), help="where the figures go")
     args = parser.parse_args(argv)
@@ -82,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"Wrote {args.json}", file=sys.stderr)
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)

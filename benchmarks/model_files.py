@@ -10,18 +10,23 @@ from realizar_jax.loading.presets import PRESETS
 from realizar_jax.loading.saving import write
 from realizar_jax.loading.synthetic import random_weights
 
+SMOLLM2, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+
 
 @functools.cache
-def smollm2_folder() -> Path:
-    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"]))
+def hub_folder(repository: str) -> Path:
+    return Path(snapshot_download(repository, allow_patterns=["*.json", "*.safetensors"]))
 
 
-def smollm2_gguf(weights: str) -> Path:
-    """SmolLM2 from llama.cpp's converter and, for a packed type, its quantiser."""
-    target = llamacpp.cache_folder() / "models" / f"SmolLM2-{weights}.gguf"
+def real_gguf(repository: str, weights: str) -> Path:
+    """A model from llama.cpp's converter and, for a packed type, its quantiser."""
+    target = llamacpp.cache_folder() / "models" / f"{Path(repository).name.partition('-')[0]}-{weights}.gguf"
     if weights in ("F32", "F16", "BF16"):
-        return llamacpp.convert(smollm2_folder(), target, weights)
-    return llamacpp.quantize(smollm2_gguf("F32"), target, weights)
+        return llamacpp.convert(hub_folder(repository), target, weights)
+    return llamacpp.quantize(real_gguf(repository, "F32"), target, weights)
+
+
+smollm2_folder, smollm2_gguf = functools.partial(hub_folder, SMOLLM2), functools.partial(real_gguf, SMOLLM2)
 
 
 def random_gguf(preset: str, weights: str) -> Path:

@@ -59,10 +59,10 @@ def render(report: Mapping[str, Any]) -> str:
         f"Other work took {report['share_of_other_work']:.1%} of the cores. More than a little spoils the ratios."
     ]
     for name, case in report["cases"].items():
-        parts += [f"## {name}", _table([_cells(row) for row in case["rows"]]), _comparison(case)]
+        parts += [f"## {name}", table([_cells(row) for row in case["rows"]]), _comparison(case)]
     if accuracy := report["mean_kl"]:
         rows = [{"Weights": name} | {by: f"{kl:.5f}" for by, kl in kls.items()} for name, kls in accuracy.items()]
-        parts += ["## Mean KL from float32 on SmolLM2", _table(rows)]
+        parts += ["## Mean KL from float32 on SmolLM2", table(rows)]
     return "\n\n".join(parts)
 
 
@@ -90,7 +90,7 @@ def _comparison(case: Mapping[str, Any]) -> str:
     return "\n".join([*lines, "Our kernels: " + "; ".join(f"{served}: {name}" for served, name in kernels.items())])
 
 
-def _table(rows: Sequence[Mapping[str, str]]) -> str:
+def table(rows: Sequence[Mapping[str, str]]) -> str:
     widths = {title: max(len(title), *(len(row[title]) for row in rows)) for title in rows[0]}
     head = [{title: title for title in widths}, {title: "-" * width for title, width in widths.items()}]
     lines = (" | ".join(row[title].ljust(width) for title, width in widths.items()) for row in [*head, *rows])

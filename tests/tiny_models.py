@@ -174,7 +174,7 @@ def write_gguf(path, metadata, tensors, *, matrix_type="F32", types=None, **writ
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, values in tensors.items():
         kind = gguf.GGMLQuantizationType[(types or {}).get(name, matrix_type if values.ndim == 2 else "F32")]
-        writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
+        writer.add_tensor(name, gguf.quantize(values, kind) if values.dtype == np.float32 else values, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

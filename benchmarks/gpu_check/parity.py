@@ -35,13 +35,15 @@ def _logits(model: rj.Model, tokens: jax.Array, mask: jax.Array) -> dict[str, ja
 
 @jax.jit
 def _transformed(model: rj.Model, tokens: jax.Array, mask: jax.Array) -> dict[str, jax.Array]:
+    name = next(name for name in model.weights if name.startswith("layers.0.") and name.endswith(".norm"))
+
     def score(norm: jax.Array) -> jax.Array:
-        return rj.score(model.with_weights({"layers.0.attention.norm": norm}), tokens[:, :8], mask=mask[:, :8]).sum()
+        return rj.score(model.with_weights({name: norm}), tokens[:, :8], mask=mask[:, :8]).sum()
 
     def one_token(token: jax.Array) -> jax.Array:
         return rj.forward(model, jnp.reshape(token, (1, 1))).logits
 
-    return {"grad": jax.grad(score)(model.layers[0].attention.norm), "vmap": jax.vmap(one_token)(tokens[:, 0])}
+    return {"grad": jax.grad(score)(model.weights[name]), "vmap": jax.vmap(one_token)(tokens[:, 0])}
 
 
 def _error(actual: Any, expected: Any) -> float:

@@ -1,11 +1,20 @@
 """How much work the check does."""
 
+import itertools
 from dataclasses import dataclass, replace
 
+from benchmarks.shapes import FAMILIES, shortened
 from realizar_jax import Config
 from realizar_jax.loading.presets import PRESETS
+from realizar_jax.weights.formats import FORMATS
 
-_SHORT = {"layers": 2, "vocab_size": 1001}
+
+def _small(preset: str) -> Config:
+    """The real width, with the first and last kinds of layer, and few and narrow MLPs."""
+    config = shortened(preset, layers=2, vocab_size=1001)
+    kinds = config.layer_kinds and (config.layer_kinds[0], "full_attention")
+    narrow = {name: min(getattr(config, name), 2304) for name in ("ffn_width", "expert_width")}
+    return replace(config, layer_kinds=kinds, experts=min(config.experts, 12), window=config.window and 16, **narrow)
 
 
 @dataclass(frozen=True)
@@ -26,15 +35,10 @@ class Sizes:
 
 
 FULL = Sizes(
-    families={
-        "llama": replace(PRESETS["smollm2-135m"], **_SHORT),
-        "qwen2": replace(PRESETS["qwen2.5-1.5b"], **_SHORT, ffn_width=2304),
-        "qwen3": replace(PRESETS["qwen3-0.6b"], **_SHORT, tied_embeddings=False),
-    },
+    families={family: _small(preset) for family, (preset, _) in FAMILIES.items()},
     parity=(
-        *(("llama", weights) for weights in ("Q4_K_M", "Q4_0", "Q5_0", "BF16")),
-        *(("qwen2", weights) for weights in ("Q4_K_M", "Q4_K", "Q8_0", "F32")),
-        *(("qwen3", weights) for weights in ("Q4_K_M", "Q6_K", "F16")),
+        *((family, "Q4_K_M") for family in FAMILIES),
+        *zip(itertools.cycle(("llama", "qwen2", "qwen3")), FORMATS),
     ),
     kernel_types=("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K", "BF16", "F16"),
     kernel_width=8192,

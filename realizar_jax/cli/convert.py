@@ -28,7 +28,6 @@ def convert(
     rules: dict[str, str] = {}
     for glob, kind in options.pairs("--rule", rule):
         rules.setdefault(glob, kind)
-    if rules and weights is not None:
-        rules.setdefault("*", weights)
-    written = rj.convert(source, destination, weights=rules or weights, overrides=options.parse_overrides(override))
+    recipe = [rules] if weights is None else [rules, weights]
+    written = rj.convert(source, destination, weights=recipe, overrides=options.parse_overrides(override))
     write_fields(summary(rj.describe(written)))

@@ -12,6 +12,7 @@ from realizar_jax.formats.tensor import Contents, Tensor
 from realizar_jax.loading.layout import Layout, Place, find_places
 from realizar_jax.loading.weights import Weights
 from realizar_jax.model.config import Config
+from realizar_jax.weights.apr import from_apr
 from realizar_jax.weights.formats import FORMATS
 from realizar_jax.weights.host import Form, HostWeight
 
@@ -64,7 +65,7 @@ class Checkpoint:
 
 
 def _decode(tensor: Tensor) -> HostWeight:
-    return HostWeight.from_bytes(tensor.type, tensor.shape, tensor.raw)
+    return from_apr(tensor.type, tensor.shape, tensor.raw)
 
 
 def _stacked(experts: list[HostWeight]) -> HostWeight:
@@ -97,17 +98,6 @@ def match_tensors(origin: Path, config: Config, layout: Layout, tensors: Mapping
 def name_in(layout: Layout, weight: str) -> str:
     """The preferred name of a weight outside the layers."""
     return next(stored.name for stored in layout if stored.weights == (weight,))
-
-
-def same_bytes(first: Tensor, second: Tensor) -> bool:
-    step = 1 << 24
-    same = (first.type, first.shape, first.nbytes) == (second.type, second.shape, second.nbytes) and all(
-        np.array_equal(first.raw[start : start + step], second.raw[start : start + step])
-        for start in range(0, first.nbytes, step)
-    )
-    first.release()
-    second.release()
-    return same
 
 
 def _some(names: list[str]) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from realizar_jax.errors import FileError, InputError, UnsupportedError
 from realizar_jax.formats.tensor import Contents, Tensor
 from realizar_jax.loading import families
-from realizar_jax.loading.checkpoint import Checkpoint, match_tensors, name_in, same_bytes
+from realizar_jax.loading.checkpoint import Checkpoint, match_tensors, name_in
 from realizar_jax.loading.families.family import Family, Settings
 from realizar_jax.loading.fields import Fields
 from realizar_jax.loading.from_gguf import read_divisors
@@ -37,7 +37,7 @@ _SCALED_CONTEXT = 131_072
 
 def apr_checkpoint(contents: Contents, overrides: Overrides) -> Checkpoint:
     origin, changes = str(contents.paths[0]), dict(checked_overrides(overrides))
-    tensors = {name: tensor for name, tensor in contents.tensors.items() if tensor.nbytes}
+    tensors = dict(contents.tensors)
     if OWN_KEY in contents.metadata:
         own = read_own(contents.metadata[OWN_KEY], origin)
         settings, notes = own["settings"], own["notes"]
@@ -106,7 +106,7 @@ def _renamed(tensors: dict[str, Tensor], other: Layout, own: Layout, origin: str
 
 def _drop_copied_head(tensors: dict[str, Tensor], layout: Layout) -> None:
     embedding, head = name_in(layout, "embedding"), name_in(layout, "head")
-    if head in tensors and embedding in tensors and same_bytes(tensors[embedding], tensors[head]):
+    if head in tensors and embedding in tensors and tensors[embedding].same_as(tensors[head]):
         del tensors[head]
 
 

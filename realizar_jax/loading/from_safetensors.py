@@ -9,7 +9,7 @@ from realizar_jax.errors import FileError
 from realizar_jax.formats.json_file import read_json
 from realizar_jax.formats.tensor import Tensor
 from realizar_jax.loading import families
-from realizar_jax.loading.checkpoint import Checkpoint, match_tensors, name_in, same_bytes
+from realizar_jax.loading.checkpoint import Checkpoint, match_tensors, name_in
 from realizar_jax.loading.families.family import Settings
 from realizar_jax.loading.fields import Fields
 from realizar_jax.loading.settings import Overrides, family_of, read_config
@@ -31,7 +31,7 @@ def safetensors_checkpoint(source: Source, overrides: Overrides) -> Checkpoint:
     used = _renamed({name: tensor for name, tensor in contents.tensors.items() if name not in skipped}, embedding, head)
     if config.tied_embeddings and head in used:
         # As in transformers: either name may hold the tied matrix, and two that differ are not tied after all.
-        if embedding not in used or same_bytes(used[embedding], used[head]):
+        if embedding not in used or used[embedding].same_as(used[head]):
             used[embedding] = used.pop(head)
         else:
             config = replace(config, tied_embeddings=False)

@@ -6,7 +6,8 @@ import pytest
 from benchmarks.gpu_check import parity
 from benchmarks.gpu_check.__main__ import PARTS, main
 from benchmarks.gpu_check.sizes import FULL
-from realizar_jax.loading.synthetic import PRESETS, RECIPES
+from realizar_jax.loading.presets import PRESETS
+from realizar_jax.weights.formats import FORMATS
 
 
 def run_toy(tmp_path, *arguments):
@@ -40,7 +41,7 @@ def test_a_wrong_result_fails_the_check(tmp_path, monkeypatch, capsys):
 
 def test_the_full_check_covers_every_family_and_type():
     families, weights = map(set, zip(*FULL.parity, strict=True))
-    assert (families, weights) == ({config.family for config in PRESETS.values()}, set(RECIPES))
+    assert (families, weights) == ({config.family for config in PRESETS.values()}, {*FORMATS, "Q4_K_M"})
 
 
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="there is a GPU")

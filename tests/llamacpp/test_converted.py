@@ -1,5 +1,9 @@
 """Files from llama.cpp's converter, against transformers on the checkpoints that they came from."""
 
+import shutil
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import sentencepiece
@@ -9,9 +13,18 @@ import transformers
 
 import realizar_jax as rj
 from benchmarks import llamacpp
-from benchmarks.accuracy import by_decode, by_prefill
-from benchmarks.model_files import smollm2_gguf
-from tests.tiny_models import reference_logits, relative_error, save_tiny
+from benchmarks.accuracy import by_decode, by_prefill, llamacpp_kl
+from benchmarks.model_files import GPT2, hub_folder, real_gguf, smollm2_gguf
+from tests.tiny_models import (
+    LOST_IN_GGUF,
+    SHAPE,
+    VARIANTS,
+    assert_matches_every_way,
+    reference_logits,
+    relative_error,
+    save_tiny,
+    tiny_model,
+)
 
 pytestmark = pytest.mark.llamacpp
 
@@ -30,24 +43,52 @@ def test_smollm2_matches_transformers(smollm2):
     np.testing.assert_array_equal(generated.tokens, tokens[:, len(prompt) :])
 
 
-@pytest.mark.parametrize(
-    ("variant", "overrides"),
-    [("llama", {}), ("llama3", {"attention_bias": True, "mlp_bias": True}), ("qwen2", {}), ("qwen3", {})],
-    ids=["llama", "llama3-biased", "qwen2", "qwen3"],
-)
-def test_small_random_models_match_transformers(variant, overrides, tmp_path):
-    folder = tmp_path / "checkpoint"
-    reference = save_tiny(folder, variant, **overrides)
-    # The converter insists on a tokenizer, and takes any SentencePiece model.
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(["a few letters"]), model_prefix=folder / "tokenizer", model_type="char"
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory, text):
+    """A folder for each variant, with llama.cpp's conversion of it beside it."""
+    root = tmp_path_factory.mktemp("converted")
+    options = {"model_type": "bpe", "vocab_size": SHAPE["vocab_size"], "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(input=text, model_prefix=root / "tokenizer", **options)
+    for variant in VARIANTS:
+        save_tiny(root / variant, variant)
+        shutil.copy(root / "tokenizer.model", root / variant)
+    llamacpp.run(
+        sys.executable, Path(__file__).with_name("convert_all.py"), llamacpp.source(), *map(root.joinpath, VARIANTS)
     )
-    tokens = np.random.default_rng(0).integers(reference.config.vocab_size, size=(2, 70))
-    expected = reference_logits(reference, tokens)
+    return root
 
-    model = rj.load(llamacpp.convert(folder, tmp_path / "model.gguf"), precision="exact")
-    assert relative_error(by_prefill(model, tokens), expected) < 1e-4
-    assert relative_error(by_decode(model, tokens), expected) < 1e-4
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    words = ["".join(np.random.default_rng(seed).choice(list("abcdefgh"), 1 + seed % 5)) for seed in range(600)]
+    path = tmp_path_factory.mktemp("text") / "words.txt"
+    path.write_text(" ".join(words))
+    return path
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_small_random_models_match_transformers(converted, variant):
+    model = rj.load(converted / f"{variant}.gguf", precision="exact", overrides=LOST_IN_GGUF.get(variant))
+    assert_matches_every_way(model, tiny_model(variant), np.random.default_rng(0).integers(96, size=(2, 90)))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_llamacpp_runs_our_files_as_it_runs_its_own(converted, variant, text, tmp_path):
+    """Its converter's file is the base. Ours comes from the same checkpoint, with only the tokenizer borrowed."""
+    theirs = converted / f"{variant}.gguf"
+    model, tokenizer = rj.load(converted / variant), rj.load_tokenizer(theirs)
+    plain = rj.save(model, tmp_path / "plain.gguf", tokenizer=tokenizer)
+    packed = rj.save(rj.quantize(model, "Q8_0"), tmp_path / "packed.gguf", tokenizer=tokenizer)
+    same, close = llamacpp_kl(text, theirs, [plain, packed], context=64)
+    assert abs(same) < 1e-5
+    assert close < 0.02
+
+
+def test_real_gpt2_matches_transformers():
+    reference = transformers.AutoModelForCausalLM.from_pretrained(hub_folder(GPT2), attn_implementation="eager")
+    path = real_gguf(GPT2, "F32")
+    tokens = np.array([rj.load_tokenizer(path).encode("The history of the printing press begins in 1440, in Mainz.")])
+    assert_matches_every_way(rj.load(path, precision="exact"), reference, tokens)
 
 
 def test_the_files_tokenizer_gives_the_ids_of_tokenizer_json(smollm2, wikitext):

@@ -9,7 +9,7 @@ import torch
 import realizar_jax as rj
 from benchmarks import accuracy, machine
 from benchmarks.engines import OURS, Workload, measure
-from benchmarks.model_files import random_gguf, smollm2_gguf
+from benchmarks.model_files import GPT2, SMOLLM2, hub_folder, random_gguf, real_gguf, smollm2_gguf
 
 pytestmark = pytest.mark.llamacpp
 
@@ -39,6 +39,23 @@ def test_llamacpp_loses_as_much_on_these_files_as_was_recorded(recipe, mean_kl):
 @pytest.mark.parametrize("recipe", LLAMACPP_KL)
 def test_we_lose_no_more_than_llamacpp(recipe, way, mean_kl):
     assert mean_kl[recipe][way] <= 1.1 * LLAMACPP_KL[recipe]
+
+
+def test_we_lose_no_more_than_llamacpp_on_gpt2_in_k_quants(wikitext):
+    assert {tensor.type for tensor in rj.describe(real_gguf(GPT2, "Q4_K_M")).tensors} == {"F32", "Q4_K", "Q6_K"}
+    (found,) = accuracy.compare(wikitext, GPT2, ["Q4_K_M"]).values()
+    print(found)
+    assert max(found["prefill"], found["decode"]) <= 1.1 * found["llama.cpp"]
+
+
+@pytest.mark.parametrize("repository", [SMOLLM2, GPT2])
+def test_our_q4_k_m_has_the_types_of_llama_quantize_and_loses_no_more(repository, wikitext, tmp_path):
+    paths = rj.convert(hub_folder(repository), tmp_path / "m.gguf", weights="Q4_K_M"), real_gguf(repository, "Q4_K_M")
+    our_types, their_types = ({tensor.name: tensor.type for tensor in rj.describe(path).tensors} for path in paths)
+    assert our_types == their_types
+    ours, theirs = accuracy.llamacpp_kl(wikitext, real_gguf(repository, "F32"), paths)
+    print(ours, theirs)
+    assert ours <= 1.05 * theirs
 
 
 def test_the_command_answers_on_generated_kernels():

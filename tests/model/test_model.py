@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 
 import realizar_jax as rj
-from realizar_jax.loading.synthetic import PRESETS, random_tensors
 from realizar_jax.placement.devices import resolve_device
 from tests.ops.calls import relative_error
 
@@ -47,15 +46,9 @@ def test_a_seed_fixes_a_random_model():
     assert np.array_equal(first, again) and not np.array_equal(first, other)
 
 
-def test_the_q4_k_m_recipe_picks_the_types_that_llama_quantize_does():
-    types = {name: tensor[0] for name, tensor in random_tensors(PRESETS["smollm2-135m"], "Q4_K_M", 0)}
-    chosen = ("embedding", "layers.0.attention.q", "layers.0.attention.v", "layers.0.mlp.down", "layers.3.mlp.down")
-    assert [types[name] for name in chosen] == ["Q8_0", "Q5_0", "Q8_0", "Q6_K", "Q4_K"]
-
-
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [({"preset": "huge"}, "no preset 'huge'"), ({"preset": "tiny", "weights": "Q9"}, "no weights 'Q9'")],
+    [({"preset": "huge"}, "no preset 'huge'"), ({"preset": "tiny", "weights": "Q9"}, "no recipe or type 'Q9'")],
 )
 def test_an_unknown_preset_or_type_is_refused(arguments, cause):
     with pytest.raises(rj.RealizarError, match=cause):

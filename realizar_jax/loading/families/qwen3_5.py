@@ -29,6 +29,11 @@ def _columns(config: Config) -> Columns | None:
     return None if order == sorted(order) else Columns(config.delta_value_size, tuple(order))
 
 
+def _rope_sections(config: Config) -> dict[str, np.ndarray]:
+    """Text has the same position on all three axes, which take the frequencies in turn."""
+    return {"rope.dimension_sections": np.bincount(np.arange(config.rope_pairs) % 3, minlength=4).astype(np.int32)}
+
+
 _USUAL = {stored.weights[0].removeprefix("delta."): stored for stored in HYBRID.gguf if "delta." in stored.weights[0]}
 _MOVED = {
     name: replace(_USUAL[name], rows=_rows) for name in ("qkv", "gate", "alpha", "beta", "conv", "decay", "dt_bias")
@@ -48,8 +53,7 @@ QWEN3_5 = replace(
         replace(_USUAL["out"], columns=_columns),
         *HYBRID.gguf,
     ),
-    # Text has the same position on all three axes, so any split of the frequencies among them will do.
-    gguf_extras=lambda c: {"rope.dimension_sections": np.int32([*((c.rope_pairs + i) // 3 for i in (2, 1, 0)), 0])},
+    gguf_extras=_rope_sections,
 )
 
 QWEN3_5_MOE = replace(

@@ -41,7 +41,8 @@ def pending_tensors(
         advance(math.prod(place.shape))
         return tensor.raw
 
-    tensors, widened = [], []
+    tensors = []
+    widened: list[str] = []
     for place in places:
         kind, coding = own_type(place), place.stored.coding
         if (float32_vectors and len(place.shape) == 1) or (coding and coding.in_float32):

@@ -5,8 +5,9 @@ import pytest
 import transformers
 
 import realizar_jax as rj
-from realizar_jax.loading.config_json import read_config
-from tests.tiny_models import LLAMA3_ROPE
+from realizar_jax.loading.from_safetensors import read_folder
+from realizar_jax.model.rope import Linear, frequencies
+from tests.tiny_models import LLAMA3_ROPE, YARN
 
 SIZES = {"vocab_size": 96, "hidden_size": 256, "intermediate_size": 8, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 64}
@@ -16,24 +17,25 @@ UNSIZED = {key: value for key, value in LLAMA3_ROPE.items() if key != "original_
 
 @pytest.fixture
 def config_of(tmp_path):
-    def read(model_type="llama", **fields):
+    def read(model_type="llama", overrides=None, **fields):
         (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, **SIZES, **fields}))
-        return read_config(tmp_path)[1]
+        return read_folder(tmp_path, overrides)[0]
 
     return read
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3"])
-@pytest.mark.parametrize("fields", [{}, {"num_key_value_heads": None}])
-def test_omitted_keys_take_the_defaults_of_transformers(tmp_path, config_of, model_type, fields):
-    config, expected = config_of(model_type, **fields), transformers.AutoConfig.from_pretrained(tmp_path)
-    assert config.kv_heads == expected.num_key_value_heads
-    assert config.head_size == getattr(expected, "head_dim", 4)
-    assert config.context_length == expected.max_position_embeddings
-    assert config.norm_epsilon == expected.rms_norm_eps
-    assert config.rope_base == expected.rope_parameters["rope_theta"]
-    assert config.tied_embeddings == expected.tie_word_embeddings
-    assert config.eos_tokens == (() if expected.eos_token_id is None else (expected.eos_token_id,))
+@pytest.mark.parametrize("family", rj.families.registered(), ids=lambda family: family.model_type)
+def test_omitted_keys_take_the_defaults_of_transformers(tmp_path, config_of, family):
+    sizes = {"vocab_size": 60_000, "num_hidden_layers": 30, "hidden_size": 512}
+    sizes |= {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+    config = config_of(family.model_type, **sizes)
+    transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    assert len(json.loads((tmp_path / "config.json").read_text())) > 15
+    assert read_folder(tmp_path)[0] == config
+
+
+def test_null_key_value_heads_mean_one_for_each_head(config_of):
+    assert config_of("qwen2", num_key_value_heads=None).kv_heads == 64
 
 
 @pytest.mark.parametrize(
@@ -48,14 +50,19 @@ def test_omitted_keys_take_the_defaults_of_transformers(tmp_path, config_of, mod
         {"rope_parameters": UNSIZED},
         {"rope_parameters": LLAMA3_ROPE, "original_max_position_embeddings": 128},
         {"rope_parameters": {"rope_theta": 77}, "rope_scaling": SCALING},
+        {"rope_scaling": {"type": "linear", "factor": 2}},
+        {"rope_scaling": {"type": "yarn", "factor": 4}},
+        {"rope_parameters": YARN | {"factor": None}},
+        {"rope_parameters": YARN | {"truncate": False, "beta_fast": 8, "mscale": 1.5, "mscale_all_dim": 0.5}},
     ],
 )
 def test_rope_frequencies_match_in_every_layout(tmp_path, config_of, fields):
     config = config_of(head_dim=64, **fields)
     rotary = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding
-    expected = rotary(transformers.AutoConfig.from_pretrained(tmp_path)).inv_freq.numpy()
-    frequencies = config.rope_base ** -(np.arange(32) / 32) / np.array(config.rope_divisors or 1.0)
-    np.testing.assert_allclose(frequencies, expected, rtol=1e-5)
+    expected, scaling = rotary(transformers.AutoConfig.from_pretrained(tmp_path)), config.rope_scaling or Linear(1)
+    actual = frequencies(config.rope_base, 32, scaling.divisors(config.rope_base, 32))
+    np.testing.assert_allclose(actual, expected.inv_freq.numpy(), rtol=1e-5)
+    assert scaling.magnitude == pytest.approx(expected.attention_scaling)
 
 
 @pytest.mark.parametrize(
@@ -76,21 +83,22 @@ def test_end_tokens_join_both_files(tmp_path, config_of, fields, generation, exp
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"model_type": "mamba"}, "'mamba'.*'llama', 'qwen2', 'qwen3'"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "linear"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "yarn"),
-        ({"rope_scaling": {"rope_type": "default", "mrope_section": [1, 1]}}, "mrope_section"),
-        ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "full_attention"),
+        ({"model_type": "mamba"}, "'mamba'.*'llama', 'mistral'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_scaling": {"type": "linear", "factor": 2, "alpha": 2}}, "alpha"),
+        ({"rope_parameters": {"sliding_attention": {"rope_theta": 5}}}, "rope_local_base_freq"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
-        ({"hidden_act": "gelu"}, "gelu"),
+        ({"hidden_act": "relu2"}, "relu2"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"num_local_experts": 8}, "num_local_experts"),
         ({"is_causal": False}, "is_causal"),
         ({"sliding_window": 16}, "sliding_window"),
-        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "sliding_window"),
-        ({"model_type": "qwen3", "layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+        ({"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ({"model_type": "qwen3", "layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ({"model_type": "phi", "qk_layernorm": True}, "qk_layernorm"),
     ],
 )
 def test_maths_that_is_not_implemented_is_refused_by_name(config_of, fields, named):
@@ -103,7 +111,6 @@ def test_maths_that_is_not_implemented_is_refused_by_name(config_of, fields, nam
     [
         {"use_sliding_window": False, "sliding_window": 16, "max_window_layers": 0},
         {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 2},
-        {"use_sliding_window": True, "sliding_window": 32_768, "max_window_layers": 0},
         {"layer_types": ["full_attention"] * 2, "sliding_window": None},
         {"partial_rotary_factor": 1.0, "quantization_config": None, "unsloth_version": "1"},
     ],
@@ -120,7 +127,7 @@ def test_fields_with_no_effect_are_accepted(config_of, fields):
         ({"num_attention_heads": 0}, "num_attention_heads must be"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers must be"),
         ({"num_key_value_heads": 3}, "64 heads do not divide"),
-        ({"head_dim": 2**30, "rope_scaling": SCALING}, "over the limit"),
+        ({"intermediate_size": None}, "lacks intermediate_size"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps must be"),
         ({"rope_theta": 10**400}, "rope_theta must be"),
         ({"tie_word_embeddings": "false"}, "true or false"),
@@ -133,3 +140,26 @@ def test_fields_with_no_effect_are_accepted(config_of, fields):
 def test_malformed_fields_are_named(config_of, fields, message):
     with pytest.raises(rj.FileError, match=message):
         config_of(**fields)
+
+
+@pytest.mark.parametrize("layout", [{"rope_theta": 5, "rope_scaling": SCALING}, {"rope_parameters": LLAMA3_ROPE}])
+def test_an_override_wins_in_either_spelling(config_of, layout):
+    assert config_of(overrides={"rope_theta": 77}, **layout) == config_of(rope_theta=77, rope_scaling=SCALING)
+    assert config_of(overrides={"rope_parameters": YARN}, **layout) == config_of(rope_parameters=YARN)
+    assert config_of(overrides={"rope_scaling": None}, **layout).rope_scaling is None
+    assert config_of(overrides={"rope_parameters": {"rope_type": "default"}}, **layout).rope_scaling is None
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides", "message"),
+    [
+        ("mistral", {"sliding_windows": 4}, "did you mean 'sliding_window'"),
+        ("llama", {"context_length": 4}, "did you mean 'max_position_embeddings'"),
+        ("qwen2", {"sliding_window": 4}, "did you mean 'use_sliding_window'"),
+        ("mixtral", {"norm_topk_prob": False}, "'norm_topk_prob' has no effect"),
+        ("llama", ["rope_theta"], "must map keys"),
+    ],
+)
+def test_an_override_with_no_effect_is_refused(config_of, model_type, overrides, message):
+    with pytest.raises(rj.InputError, match=message):
+        config_of(model_type, overrides)

@@ -1,0 +1,31 @@
+"""Well-known models at their real width, with fewer layers and a smaller vocabulary."""
+
+from dataclasses import replace
+
+from realizar_jax import Config
+from realizar_jax.loading.presets import PRESETS
+
+# Each family's preset, and enough layers to have every kind in about its real share.
+FAMILIES = {
+    "gpt2": ("gpt2", 12),
+    "llama": ("llama-3.2-1b", 4),
+    "mistral": ("mistral-7b", 1),
+    "mixtral": ("mixtral-8x7b", 1),
+    "phi": ("phi-2", 3),
+    "phi3": ("phi-3-mini", 2),
+    "gemma": ("gemma-2b", 2),
+    "gemma2": ("gemma-2-2b", 4),
+    "gemma3_text": ("gemma-3-4b", 6),
+    "qwen2": ("qwen2.5-1.5b", 5),
+    "qwen3": ("qwen3-0.6b", 14),
+    "qwen3_moe": ("qwen3-30b-a3b", 4),
+    "qwen3_next": ("qwen3-next-80b-a3b", 4),
+    "qwen3_5_text": ("qwen3.5-4b", 4),
+    "qwen3_5_moe_text": ("qwen3.5-35b-a3b", 4),
+}
+
+
+def shortened(preset: str, layers: int, vocab_size: int) -> Config:
+    config = PRESETS[preset]
+    kinds = config.layer_kinds and config.layer_kinds[:layers]
+    return replace(config, layers=layers, layer_kinds=kinds, vocab_size=vocab_size)
