@@ -7,7 +7,7 @@ a token's result is the same whether it arrives alone or in a prompt.
 import functools
 import operator
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -142,12 +142,15 @@ def _low_bits(count: Value) -> Value:
 
 
 @contextmanager
-def _set_bits(bits: Value) -> Iterator[Value]:
+def _set_bits(bits: Value, *, may_have_gaps: bool) -> Iterator[Value]:
     """A loop over their positions."""
-    code, left = bits.code, Variable(bits)
-    with code.repeat(lambda: left.value.equals(0) ^ 1):
-        yield left.value.intrinsic("cttz", code.value(1, I1))
-        left.value &= left.value - 1
+    code = bits.code
+    below, above = (bits.intrinsic(zeros, code.value(1, I1)) for zeros in ("cttz", "ctlz"))
+    with (
+        code.loop(_BLOCK - above, start=below) as position,
+        code.when((bits >> position & 1) > 0) if may_have_gaps else nullcontext(),
+    ):
+        yield position
 
 
 class _Table:
@@ -290,7 +293,7 @@ class _Task:
             width = min(widest, size - dimension)
             places = [self.mixed[first + query] + 4 * dimension for query in range(self.variant.tile)]
             sums = [Variable(place.load(F32, width) * self.decays[q].load(F32)) for q, place in enumerate(places)]
-            with _set_bits(seen) as key:
+            with _set_bits(seen, may_have_gaps=self.variant.window is not None) as key:
                 values = self._cached(self.values, start + key, dimension, width)
                 for query, total in enumerate(sums):
                     total.value = values.fma((self.weights[query] + 4 * key).load(F32), total.value)
