@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from realizar_jax.errors import InputError
 from realizar_jax.model.config import Config
 from realizar_jax.model.layers import Attention, Delta, Experts, Layer, Mlp
-from realizar_jax.ops.backends import backend
+from realizar_jax.ops.backends import AttentionKind, backend
 from realizar_jax.ops.options import Kernels, Options, Precision
 from realizar_jax.weights.packed import PackedArray, Weight, format_of, static
 from realizar_jax.weights.rearranged import RearrangedArray
@@ -93,9 +93,10 @@ class Model:
                 kernel = kernels and kernels.matmul_kernel(stored, self.options)
                 served[format_of(weight).name].add(kernel or "reference")
         config = self.config
-        if any(layer.attention for layer in self.layers):
-            kernel = kernels and kernels.attention_kernel(config.head_size, self.cache_dtype)
-            served["attention"].add(kernel or "reference")
+        pairs = 0 if config.rope_base is None else config.rope_pairs
+        for half in filter(None, (layer.attention for layer in self.layers)):
+            kind = AttentionKind(config.head_size, self.cache_dtype, pairs, half.scale, config.score_cap, half.window)
+            served["attention"].add((kernels and kernels.attention_kernel(kind)) or "reference")
         if any(layer.delta for layer in self.layers):
             kernel = kernels and kernels.delta_kernel(config.delta_key_size, config.delta_value_size)
             served["delta"].add(kernel or "reference")

@@ -1,7 +1,7 @@
 """Which kernels serve which platform."""
 
 import importlib
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from jax.typing import DTypeLike
 
@@ -10,6 +10,17 @@ from realizar_jax.weights.packed import Weight
 
 _MODULES = {"cpu": "realizar_jax.ops.cpu", "cuda": "realizar_jax.ops.gpu"}
 PLATFORMS = tuple(_MODULES)
+
+
+class AttentionKind(NamedTuple):
+    """What a back end needs to know of an attention, to choose its kernel."""
+
+    head_size: int
+    cache_dtype: DTypeLike
+    pairs: int
+    scale: float
+    cap: float | None
+    window: int | None
 
 
 class Backend(Protocol):
@@ -24,7 +35,7 @@ class Backend(Protocol):
     def matmul_kernel(self, weight: Weight, options: Options) -> str | None:
         """The name of the kernel that multiplies by `weight`, or None if the definition does."""
 
-    def attention_kernel(self, head_size: int, cache_dtype: DTypeLike) -> str | None: ...
+    def attention_kernel(self, kind: AttentionKind) -> str | None: ...
 
     def delta_kernel(self, key_size: int, value_size: int) -> str | None: ...
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import replace
 
 import jax
-from jax.typing import DTypeLike
 
 from realizar_jax.ops.attention import Attend, attend_unfused
+from realizar_jax.ops.backends import AttentionKind
 from realizar_jax.ops.cpu.attention import HEAD_SIZES, attend_blocks
 from realizar_jax.ops.cpu.delta import STATE_SIZES, recur_by_token
 from realizar_jax.ops.cpu.library import instruction_set
@@ -26,9 +26,9 @@ def matmul_kernel(weight: Weight, options: Options) -> str | None:
     return isa.name if isa and served and not experts_share_panels else None
 
 
-def attention_kernel(head_size: int, cache_dtype: DTypeLike) -> str | None:
+def attention_kernel(kind: AttentionKind) -> str | None:
     isa = instruction_set()
-    return isa.name if isa and head_size in HEAD_SIZES else None
+    return isa.name if isa and kind.head_size in HEAD_SIZES else None
 
 
 def delta_kernel(key_size: int, value_size: int) -> str | None:
@@ -55,7 +55,7 @@ def project(call: Project) -> Arrays:
 
 def attend(call: Attend) -> Arrays:
     isa = instruction_set()
-    if isa and attention_kernel(call.q.shape[-1], call.keys.dtype):
+    if isa and call.q.shape[-1] in HEAD_SIZES:
         return attend_blocks(call, isa)
     return attend_unfused(call)
 

@@ -4,14 +4,14 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from realizar_jax.ops.attention import Attend, attend_unfused
+from realizar_jax.ops.backends import AttentionKind
 from realizar_jax.ops.delta import Recur, recur_in_chunks
-from realizar_jax.ops.gpu import fused
+from realizar_jax.ops.gpu import experts, fused
 from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.options import Options
-from realizar_jax.ops.projection import Project, project_apart, project_unfused
+from realizar_jax.ops.projection import Project, project_apart
 from realizar_jax.weights.packed import Weight, format_of
 
 _MOST_KERNEL_TOKENS = 32
@@ -26,7 +26,7 @@ def has_kernels() -> bool:
 
 def matmul_kernel(weight: Weight, options: Options) -> str:
     """The name is that of the kernel for a few tokens. XLA takes all larger products."""
-    if has_kernels() and options.precision == "fast":
+    if has_kernels() and options.precision == "fast" and len(weight.shape) == 2:
         from realizar_jax.ops.gpu.hopper import projection
 
         if projection.reads(weight):
@@ -34,13 +34,14 @@ def matmul_kernel(weight: Weight, options: Options) -> str:
     return "xla"
 
 
-def attention_kernel(head_size: int, cache_dtype: DTypeLike) -> str | None:
-    if cache_dtype != jnp.float16:
+def attention_kernel(kind: AttentionKind) -> str | None:
+    if kind.cache_dtype != jnp.float16:
         return None
-    if has_kernels():
+    size = kind.head_size
+    if has_kernels() and (2 * kind.pairs, kind.scale, kind.cap, kind.window) == (size, size**-0.5, None, None):
         from realizar_jax.ops.gpu.hopper import attention
 
-        if head_size in attention.HEAD_SIZES:
+        if size in attention.HEAD_SIZES:
             return "hopper"
     return "xla"
 
@@ -54,15 +55,14 @@ def recur(call: Recur) -> Arrays:
 
 
 def project(call: Project) -> Arrays:
-    usual = call.activation is None or (call.gated and call.activation == "silu")
-    if not usual or call.norm_bias is not None or call.choice is not None:
-        return project_unfused(call)
+    if call.choice is not None:
+        return project_apart(call, experts.multiply, lambda _: True)
 
     def serves(weight: Weight) -> bool:
         return call.real.size <= _MOST_KERNEL_TOKENS and matmul_kernel(weight, call.options) == "hopper"
 
-    mixed_gate = call.gated and len(set(map(format_of, call.weights))) > 1
-    if all(map(serves, call.weights)) and not mixed_gate:
+    fused_gate = call.gated and call.activation == "silu" and len(set(map(format_of, call.weights))) == 1
+    if all(map(serves, call.weights)) and call.norm_bias is None and (call.activation is None or fused_gate):
         from realizar_jax.ops.gpu.hopper import projection
 
         return projection.project(call)
@@ -70,10 +70,10 @@ def project(call: Project) -> Arrays:
 
 
 def attend(call: Attend) -> Arrays:
-    size = call.q.shape[-1]
-    if call.cos is None or 2 * call.cos.shape[-1] != size or call.scale != size**-0.5 or call.cap or call.window:
-        return attend_unfused(call)
-    kernel = attention_kernel(call.q.shape[-1], call.keys.dtype)
+    pairs = 0 if call.cos is None else call.cos.shape[-1]
+    kernel = attention_kernel(
+        AttentionKind(call.q.shape[-1], call.keys.dtype, pairs, call.scale, call.cap, call.window)
+    )
     if kernel == "hopper" and call.q.shape[1] == 1:
         from realizar_jax.ops.gpu.hopper import attention
 

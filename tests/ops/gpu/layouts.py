@@ -12,7 +12,7 @@ def for_gpu(weight):
     format, raw = weight.format, weight.file_bytes()
     if isinstance(format, BlockFormat):
         return PlaneArray(jnp.asarray(pack_planes(format, weight.shape, raw)), format.name, weight.shape)
-    return jnp.asarray(raw.view(format.dtype))
+    return jnp.asarray(raw.view(format.dtype).reshape(weight.shape))
 
 
 def with_gpu_weights(call):

@@ -3,6 +3,7 @@
 import importlib.util
 import re
 from dataclasses import replace
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ from jax.experimental import topologies
 
 import realizar_jax as rj
 from realizar_jax.loading.presets import PRESETS
-from realizar_jax.ops import gpu
+from realizar_jax.ops import backends, gpu
 from tests.ops.gpu.layouts import for_gpu
 
 LAYERS = 2
@@ -55,6 +56,11 @@ def arguments(model, batch, tokens):
     return model, np.zeros((batch, tokens), np.int32), jax.eval_shape(lambda: rj.init_cache(model, batch, 1024))
 
 
+def named_on_a_card(model):
+    with mock.patch.dict(backends._MODULES, {model.device.platform: gpu.__name__}):
+        return model.kernels()
+
+
 def compile_for_h100(*args):
     (device,) = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1").devices
     sharding = jax.NamedSharding(jax.sharding.Mesh(np.array([device]), ("card",)), jax.P())
@@ -78,7 +84,22 @@ def test_the_kernels_that_are_named_are_the_ones_that_run(model, use_kernels, pr
     text = jax.jit(step).trace(*arguments(model, 1, tokens)).lower(lowering_platforms=("cuda",)).as_text()
     assert set(re.findall(r"(project|attend)_mosaic_gpu", text)) == kernels
     assert (gpu.matmul_kernel(model.embedding, model.options) == "hopper") == bool(kernels)
-    assert (gpu.attention_kernel(model.config.head_size, model.cache_dtype) == "hopper") == bool(kernels)
+    assert (named_on_a_card(model)["attention"] == "hopper") == bool(kernels)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"rope_size": 32}, "xla"),
+        ({"score_cap": 50.0}, "xla"),
+        ({"scores_shrink_by_layer": True}, "hopper, xla"),
+        ({"layer_kinds": ("sliding_attention", "full_attention"), "window": 64}, "hopper, xla"),
+    ],
+)
+def test_attention_that_the_kernel_lacks_is_named_layer_by_layer(model, use_kernels, change, named):
+    use_kernels(True)
+    changed = rj.Model.from_weights(replace(model.config, **change), model.weights, model.options)
+    assert named_on_a_card(changed)["attention"] == named
 
 
 @needs_plugin
@@ -91,6 +112,17 @@ def test_a_layer_decodes_in_five_launches_with_the_cache_in_place(model, use_ker
     assert compiled.as_text().count('custom_call_target="mosaic_gpu_v2"') == 5 * LAYERS + 1
     assert compiled.memory_analysis().alias_size_in_bytes >= LAYERS * layer_bytes
     assert compiled.memory_analysis().temp_size_in_bytes < layer_bytes / 2
+
+
+@needs_plugin
+def test_a_mixture_decodes_without_unpacking_its_experts(model, use_kernels):
+    use_kernels(True)
+    config = replace(model.config, layers=1, experts=16, active_experts=4, expert_width=512)
+    mixture = rj.random_model(config, device="cpu")
+    mixture = mixture.with_weights({name: for_gpu(x) for name, x in mixture.weights.items() if len(x.shape) > 1})
+    compiled = compile_for_h100(*arguments(mixture, 1, 1))
+    chosen_weights = config.active_experts * 2 * config.expert_width * config.width
+    assert compiled.memory_analysis().temp_size_in_bytes < chosen_weights
 
 
 @needs_plugin

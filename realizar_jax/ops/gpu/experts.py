@@ -1,0 +1,58 @@
+"""Products with chosen experts, many at a time, written so that XLA makes good GPU code of them."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int32
+
+from realizar_jax.ops.gpu import fused
+from realizar_jax.ops.operation import Arrays
+from realizar_jax.ops.projection import Project
+from realizar_jax.weights.packed import PackedArray, Weight, take_rows
+from realizar_jax.weights.planes import PlaneArray
+
+_WEIGHTS_AT_ONCE = 1 << 28  # Bounds what is unpacked at any moment.
+_TILES = (16, 32, 64, 128, 256)
+
+
+def multiply(call: Project) -> Arrays:
+    """The bare product with one stack. Each tile of tokens reads one expert, and a few tokens are a tile each."""
+    (stack,), tokens = call.weights, jax.lax.collapse(call.x, 0, 2)
+    experts, outputs, inputs = stack.shape
+    assert call.choice is not None
+    choice = call.choice.ravel().clip(0, experts - 1)
+
+    def each_tile(tiles: jax.Array, owners: jax.Array) -> jax.Array:
+        return jax.lax.map(
+            lambda tile: fused.matmul(tile[0], _expert(stack, tile[1]), call.options),
+            (tiles, owners),
+            batch_size=min(len(tiles), max(_WEIGHTS_AT_ONCE // (outputs * inputs), 1)),
+        )
+
+    if len(tokens) <= experts:
+        products = each_tile(tokens[:, None], choice)
+    else:
+        tile = next((size for size in _TILES if size * experts >= len(tokens)), _TILES[-1])
+        places, owners = _share_tiles(choice, experts, tile)
+        tiles = jnp.zeros((len(owners), tile, inputs), tokens.dtype).at[places].set(tokens, unique_indices=True)
+        products = each_tile(tiles, owners)[places]
+    return (products.reshape(*call.real.shape, outputs),)
+
+
+def _share_tiles(choice: Int32[Array, " tokens"], experts: int, tile: int) -> tuple[Arrays, jax.Array]:
+    """Each token's tile and place in it, and each tile's expert."""
+    so_far = jnp.cumsum(choice[:, None] == jnp.arange(experts), 0, jnp.int32)
+    needed = -(-so_far[-1] // tile)
+    ends = jnp.cumsum(needed)
+    own_tile, place = jnp.divmod(so_far[jnp.arange(len(choice)), choice] - 1, tile)
+    most_tiles = (len(choice) + experts * (tile - 1)) // tile
+    owners = (jnp.arange(most_tiles)[:, None] >= ends[:-1]).sum(-1)
+    return ((ends - needed)[choice] + own_tile, place), owners
+
+
+def _expert(stack: Weight, index: jax.Array) -> Weight:
+    experts, outputs, _ = stack.shape
+    if isinstance(stack, PlaneArray):
+        return replace(stack, data=stack.data.reshape(experts, outputs, -1)[index], shape=stack.shape[1:])
+    return take_rows(stack, index * outputs + jnp.arange(outputs)) if isinstance(stack, PackedArray) else stack[index]
