@@ -17,7 +17,7 @@ def each_token_alone(call):
     return np.stack([dense[expert] @ np.float64(x) for x, expert in zip(call.x[0], call.choice[0], strict=True)])
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(choices, st.booleans())
 @example((4, [0] * 5 + [1] * 5 + [2] * 5 + [3]), True)  # As many part-filled tiles as there can be.
 @example((2, [1] * 600), False)

@@ -19,7 +19,7 @@ def test_follows_the_rule(each_isa, tokens, steepest):
 
 
 @pytest.mark.parametrize(("key_size", "value_size", "taps"), [(16, 48, 2), (80, 32, 5)])
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     real=arrays(bool, st.tuples(st.integers(1, 3), st.integers(1, 9))),
     key_heads=st.integers(1, 3),

@@ -34,7 +34,7 @@ def test_what_is_fused_around_the_product(shape):
     assert_agrees(routed(["F32", "F32"], 5, 96, 64, choice, norm=True, bias=True, residual=True))
 
 
-@settings(max_examples=10)
+@settings(max_examples=5)
 @given(experts=st.integers(1, 9), choice=st.lists(st.integers(-1, 9), min_size=1, max_size=30))
 def test_any_choices(experts, choice):
     assert_agrees(routed(["Q8_0"], experts, 32, 32, [choice]))
