@@ -20,6 +20,7 @@ from benchmarks.model_files import SMOLLM2, hub_folder, real_gguf
 
 RECIPES = ("Q8_0", "Q4_K_M")
 CHUNKS, CHUNK_TOKENS = 8, 512
+_ATTEMPTS = 10
 SCORED = slice(CHUNK_TOKENS // 2, -1)
 
 
@@ -90,5 +91,12 @@ def llamacpp_kl(text: Path, base: Path, paths: Sequence[Path], context: int = CH
         perplexity = [llamacpp.tool("llama-perplexity"), "--file", text, "--ctx-size", context, "--chunks", CHUNKS]
         perplexity += ["--kl-divergence-base", Path(folder) / "logits"]
         llamacpp.run(*perplexity, "--model", base)
-        printed = [llamacpp.run(*perplexity, "--model", path, "--kl-divergence") for path in paths]
-    return [float(re.search(r"Mean +KLD: +(\S+)", each)[1]) for each in printed]
+        return [_printed_kl([*perplexity, "--model", path, "--kl-divergence"]) for path in paths]
+
+
+def _printed_kl(command: Sequence[object]) -> float:
+    """llama-perplexity sometimes exits before its logging thread has printed the result."""
+    for _ in range(_ATTEMPTS):
+        if found := re.search(r"Mean +KLD: +(\S+)", llamacpp.run(*command)):
+            return float(found[1])
+    raise RuntimeError(f"llama-perplexity printed no mean KL in {_ATTEMPTS} runs")

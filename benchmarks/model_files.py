@@ -1,8 +1,11 @@
 """The files that the engines are measured on, each made once."""
 
 import functools
+import shutil
+import tempfile
 from pathlib import Path
 
+import transformers
 from huggingface_hub import snapshot_download
 
 from benchmarks import llamacpp
@@ -21,9 +24,15 @@ def hub_folder(repository: str) -> Path:
 def real_gguf(repository: str, weights: str) -> Path:
     """A model from llama.cpp's converter and, for a packed type, its quantiser."""
     target = llamacpp.cache_folder() / "models" / f"{Path(repository).name.partition('-')[0]}-{weights}.gguf"
-    if weights in ("F32", "F16", "BF16"):
-        return llamacpp.convert(hub_folder(repository), target, weights)
-    return llamacpp.quantize(real_gguf(repository, "F32"), target, weights)
+    if weights not in ("F32", "F16", "BF16"):
+        return llamacpp.quantize(real_gguf(repository, "F32"), target, weights)
+    if target.exists():
+        return target
+    # The converter trips over the masks that GPT-2's own file holds, and transformers leaves them out.
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(hub_folder(repository), folder, ignore=lambda *_: ["model.safetensors"], dirs_exist_ok=True)
+        transformers.AutoModelForCausalLM.from_pretrained(hub_folder(repository)).save_pretrained(folder)
+        return llamacpp.convert(Path(folder), target, weights)
 
 
 smollm2_folder, smollm2_gguf = functools.partial(hub_folder, SMOLLM2), functools.partial(real_gguf, SMOLLM2)

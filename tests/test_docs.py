@@ -8,8 +8,11 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/model.md", "docs/generation.md"])
-def test_examples_run(page):
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/model.md", "docs/generation.md", "docs/families.md", "docs/saving.md"]
+)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert examples
     exec("\n".join(examples), {})

@@ -80,6 +80,10 @@ def _measure(model: rj.Model, prompt_tokens: int, new_tokens: int, repeats: int)
 
 
 def _bytes_per_token(model: rj.Model) -> int:
-    """The file's bytes for the weights that a decode step reads, which is only a row of an untied embedding."""
-    read = [weight for name, weight in model.weights.items() if name != "embedding" or model.head is None]
-    return sum(math.prod(weight.shape) // format_of(weight).block * format_of(weight).block_bytes for weight in read)
+    """The file's bytes for the weights that a decode step reads: no whole table of embeddings, and only some experts."""
+    total = 0
+    for name, weight in {**model.weights, "head": model.output_head}.items():
+        shape = (model.config.active_experts, *weight.shape[1:]) if len(weight.shape) == 3 else weight.shape
+        if not name.endswith("embedding"):
+            total += math.prod(shape) // format_of(weight).block * format_of(weight).block_bytes
+    return total

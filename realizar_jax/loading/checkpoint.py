@@ -1,5 +1,6 @@
 """A config together with the tensors that it calls for, whatever the file format."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,14 +10,12 @@ import numpy as np
 
 from realizar_jax.errors import FileError, UnsupportedError
 from realizar_jax.formats.tensor import Contents, Tensor
-from realizar_jax.loading.layout import Layout, Place, find_places
+from realizar_jax.loading.layout import Layout, Place, Shape, find_places
 from realizar_jax.loading.weights import Weights
 from realizar_jax.model.config import Config
 from realizar_jax.weights.apr import from_apr
 from realizar_jax.weights.formats import FORMATS
 from realizar_jax.weights.host import Form, HostWeight
-
-_APR_TYPES = ("APR_Q4", "APR_Q8")
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Checkpoint:
     def weights(self) -> Weights:
         """Reading one gives back the pages of the one before, so that a file never counts as resident whole."""
         for name, tensor in self.used.items():
-            if tensor.type not in (*FORMATS, *_APR_TYPES):
+            if tensor.type not in (*FORMATS, "APR_Q4"):
                 raise UnsupportedError(
                     f"{self.contents.paths[0]}: the type {tensor.type} of {name!r} is not supported "
                     f"(supported: {', '.join(FORMATS)})"
@@ -47,7 +46,7 @@ class Checkpoint:
                 last.pop().release()
             last.extend(self.tensors_of(weight))
             place = self.places[weight]
-            tensors = [_decode(tensor) for tensor in last]
+            tensors = [_decode(tensor, place) for tensor in last]
             return place.take(weight, _stacked(tensors) if place.by_expert else tensors[0])
 
         return Weights(self.config, self._form, read)
@@ -57,15 +56,15 @@ class Checkpoint:
 
     def _form(self, weight: str) -> Form:
         place = self.places[weight]
-        first, *others = {_decode(tensor).form for tensor in self.tensors_of(weight)}
+        first, *others = {_decode(tensor, place).form for tensor in self.tensors_of(weight)}
         coding = place.stored.coding
         if others or (coding and (coding.in_float32 or not first.is_float)):
             first = Form("F32")
         return Form(first.type, place.columns or first.columns)
 
 
-def _decode(tensor: Tensor) -> HostWeight:
-    return from_apr(tensor.type, tensor.shape, tensor.raw)
+def _decode(tensor: Tensor, place: Place) -> HostWeight:
+    return from_apr(tensor.type, place.shape, tensor.raw)
 
 
 def _stacked(experts: list[HostWeight]) -> HostWeight:
@@ -87,12 +86,17 @@ def match_tensors(origin: Path, config: Config, layout: Layout, tensors: Mapping
         for name in place.names():
             if name not in tensors:
                 raise FileError(f"{origin} lacks tensors that its config calls for: {name!r}")
-            if tensors[name].shape != shape:
+            if _significant(tensors[name].shape) != _significant(shape):
                 raise FileError(f"{origin}: {name!r} has shape {tensors[name].shape}, but its config says {shape}")
             unused.pop(name, None)
     if unused:
         raise FileError(f"{origin} has tensors that its {config.family} config leaves unused: {_some(sorted(unused))}")
     return {weight: place for place in places for weight in place.weights}
+
+
+def _significant(shape: Shape) -> Shape:
+    """GGUF writers keep or drop leading axes of one as they please."""
+    return tuple(itertools.dropwhile(lambda size: size == 1, shape))
 
 
 def name_in(layout: Layout, weight: str) -> str:

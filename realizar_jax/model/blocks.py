@@ -121,9 +121,9 @@ def experts(weights: Experts, x: Hidden, context: Context) -> Hidden:
     """A mixture of experts in the place of the MLP, `x + experts(norm(x))`. A token meets only those it chooses."""
     config, count = context.config, context.config.active_experts
     scores, *shared_score = project(_after_norm(weights, x, context, "router", "shared_router"))
-    shares, chosen = jax.lax.top_k(jax.nn.softmax(scores), count)
-    if config.normalized_routing:
-        shares /= shares.sum(-1, keepdims=True)
+    best, chosen = jax.lax.top_k(scores, count)
+    rivals = best if config.normalized_routing else scores
+    shares = jnp.exp(best - best[..., :1]) / jnp.exp(rivals - best[..., :1]).sum(-1, keepdims=True)
 
     # Each token appears once for each of its experts.
     call = _after_norm(weights, jnp.repeat(x, count, 1), context, "gate", "up")

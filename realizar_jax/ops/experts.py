@@ -15,14 +15,6 @@ def matmul_chosen(
     """Tokens are sorted into tiles that share an expert, and each tile unpacks that expert alone."""
     (experts, outputs, inputs), count = stack.shape, len(x)
     tile = min(max(count // experts, 1), _LARGEST_TILE)
-    tiles = min(count, (count + experts * (tile - 1)) // tile)
-
-    sizes = jnp.bincount(choice, length=experts)
-    ends = jnp.cumsum(-(-sizes // tile))
-    spare = -sizes % tile
-    place = jnp.argsort(jnp.argsort(choice)) + (jnp.cumsum(spare) - spare)[choice]
-    tiled = jnp.zeros((tiles * tile, inputs), x.dtype).at[place].set(x).reshape(tiles, tile, inputs)
-    owners = jnp.searchsorted(ends, jnp.arange(tiles), "right").clip(max=experts - 1)
     matrix = stack.reshape(-1, inputs) if isinstance(stack, jax.Array) else stack
 
     @jax.checkpoint
@@ -30,4 +22,19 @@ def matmul_chosen(
         tokens, owner = arrays
         return jnp.matmul(tokens, take_rows(matrix, owner * outputs + jnp.arange(outputs)).T, precision="highest")
 
-    return jax.lax.map(multiply, (tiled, owners)).reshape(-1, outputs)[place]
+    tiles, owners, places = in_tiles(x, choice, experts, tile)
+    return jax.lax.map(multiply, (tiles, owners))[places]
+
+
+def in_tiles(
+    x: Float32[Array, "tokens inputs"], choice: Int32[Array, " tokens"], experts: int, tile: int
+) -> tuple[Float32[Array, "tiles tile inputs"], Int32[Array, " tiles"], tuple[jax.Array, jax.Array]]:
+    """The tokens in tiles that each share an expert, each tile's expert, and each token's tile and place in it."""
+    so_far = jnp.cumsum(choice[:, None] == jnp.arange(experts), 0, jnp.int32)
+    needed = -(-so_far[-1] // tile)
+    ends = jnp.cumsum(needed)
+    own_tile, place = jnp.divmod(so_far[jnp.arange(len(x)), choice] - 1, tile)
+    places = ((ends - needed)[choice] + own_tile, place)
+    most_tiles = min(len(x), (len(x) + experts * (tile - 1)) // tile)
+    owners = (jnp.arange(most_tiles)[:, None] >= ends[:-1]).sum(-1)
+    return jnp.zeros((most_tiles, tile, x.shape[1]), x.dtype).at[places].set(x, unique_indices=True), owners, places

@@ -14,7 +14,7 @@ from realizar_jax.ops.experts import matmul_chosen
 from realizar_jax.ops.norm import layer_norm, rms_norm
 from realizar_jax.ops.operation import Arrays, Operation, conform
 from realizar_jax.ops.options import ACTIVATION_GROUP, EXACT_REFERENCE, Options, Rounding
-from realizar_jax.weights.packed import PackedArray, Weight, as_float32, format_of, static
+from realizar_jax.weights.packed import PackedArray, Weight, as_float32, format_of, static, tied_to
 from realizar_jax.weights.rearranged import RearrangedArray
 
 Matmul = Callable[[jax.Array, Weight, Options], jax.Array]
@@ -104,7 +104,7 @@ def round_activations(x: jax.Array, rounding: Rounding) -> jax.Array:
 
 def matmul(x: jax.Array, weight: Weight, options: Options) -> jax.Array:
     x = round_activations(x, options.rounding(format_of(weight)))
-    return jnp.einsum("...i,oi->...o", x, as_float32(weight), precision="highest")
+    return jnp.einsum("...i,oi->...o", x, as_float32(tied_to(weight, x)), precision="highest")
 
 
 def project_unfused(call: Project, matmul: Matmul = matmul) -> Arrays:

@@ -45,8 +45,6 @@ class BlockFormat(ABC):
     group: int = 32
     d_type: Any = np.float16
     shuffle: Shuffle | None = None
-    in_ggml: bool = True
-    """Whether GGML has an id for it, without which no GGUF file can hold it."""
 
     def __repr__(self) -> str:
         return f"BlockFormat({self.name!r})"
@@ -136,7 +134,6 @@ class FloatFormat:
     name: str
     dtype: np.dtype = field(repr=False)
     block = 1
-    in_ggml = True
 
     @property
     def block_bytes(self) -> int:
@@ -373,7 +370,6 @@ _CODED = (
         _BYTES,
         lambda block, group: block.as_float32(block.word("d")),
         d_type=np.float32,
-        in_ggml=False,
     ),
 )
 FORMATS: dict[str, Format] = {format.name: format for format in (*_FLOATS, *_LINEAR, *_CODED)}

@@ -18,7 +18,7 @@ for folder in folders:
     (architecture,) = json.loads((folder / "config.json").read_text())["architectures"]
     converter = conversion.get_model_class(architecture)
     converter.set_vocab = converter._set_vocab_sentencepiece
-    sys.argv[1:] = [str(folder), "--outtype", "f32", "--outfile", f"{folder}.gguf"]
+    sys.argv[1:] = [str(folder), "--outtype", "f32", "--model-name", "tiny", "--outfile", f"{folder}.gguf"]
     if architecture.startswith(("Qwen3Next", "Qwen3_5")):
         sys.argv.append("--no-mtp")
     convert_hf_to_gguf.main()

@@ -74,14 +74,13 @@ def test_small_random_models_match_transformers(converted, variant):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_llamacpp_runs_our_files_as_it_runs_its_own(converted, variant, text, tmp_path):
-    """Its converter's file is the base. Ours comes from the same checkpoint, with only the tokenizer borrowed."""
+    """Its own tools make the base. Ours comes from the same checkpoint, with only the tokenizer borrowed."""
     theirs = converted / f"{variant}.gguf"
     model, tokenizer = rj.load(converted / variant), rj.load_tokenizer(theirs)
-    plain = rj.save(model, tmp_path / "plain.gguf", tokenizer=tokenizer)
-    packed = rj.save(rj.quantize(model, "Q8_0"), tmp_path / "packed.gguf", tokenizer=tokenizer)
-    same, close = llamacpp_kl(text, theirs, [plain, packed], context=64)
-    assert abs(same) < 1e-5
-    assert close < 0.02
+    packed = rj.quantize(model, "Q8_0"), llamacpp.quantize(theirs, tmp_path / "theirs.gguf", "Q8_0")
+    for ours, base in ((model, theirs), packed):
+        (kl,) = llamacpp_kl(text, base, [rj.save(ours, tmp_path / "ours.gguf", tokenizer=tokenizer)], context=64)
+        assert abs(kl) < 1e-5
 
 
 def test_real_gpt2_matches_transformers():

@@ -19,7 +19,7 @@ def test_every_type_that_gguf_reads_is_known():
 
 
 def test_the_types_that_ggml_has_are_as_large_as_there():
-    sizes = {(name, format.block, format.block_bytes) for name, format in FORMATS.items() if format.in_ggml}
+    sizes = {(name, format.block, format.block_bytes) for name, format in FORMATS.items() if name != "APR_Q8"}
     assert sizes <= set(GGML_TYPES.values())
 
 
@@ -46,7 +46,7 @@ def test_random_weights_keep_the_size_of_what_they_multiply(name):
 
 
 @pytest.mark.llamacpp
-@pytest.mark.parametrize("name", [name for name in BLOCK_TYPES if FORMATS[name].in_ggml])
+@pytest.mark.parametrize("name", [name for name in BLOCK_TYPES if name != "APR_Q8"])
 def test_any_bytes_give_the_bits_of_ggml(name):
     library = ctypes.CDLL(next(llamacpp.tool("llama-quantize").parent.glob("libggml-base.*")))
     raw, expected = any_finite_bytes(name, 256, 2048, 0), np.empty((256, 2048), np.float32)

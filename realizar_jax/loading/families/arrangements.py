@@ -11,7 +11,6 @@ LESS_ONE = Coding(read=lambda stored: stored + 1, write=lambda scale: scale - 1)
 """A norm that multiplies by one plus what is stored."""
 TRANSPOSED = Coding(np.transpose, np.transpose, lambda shape: shape[::-1], in_float32=False)
 FLOAT32 = Coding(np.asarray, np.asarray)
-ONE_ROW = Coding(np.atleast_2d, np.ravel, lambda shape: shape[1:])
 DEPTHWISE = Coding(lambda taps: taps[:, 0], lambda taps: taps[:, None], lambda shape: (shape[0], 1, shape[1]))
 NEGATED_LOG = Coding(read=lambda stored: -np.exp(stored), write=lambda decay: np.log(-decay))
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from realizar_jax.loading.families.arrangements import FLOAT32, LESS_ONE, ONE_ROW, fused
+from realizar_jax.loading.families.arrangements import FLOAT32, LESS_ONE, fused
 from realizar_jax.loading.layout import Layout, Stored
 
 KEYS = {
@@ -86,7 +86,7 @@ GGUF = (
     *module(BLOCK + "ffn_gate_up_exps", "experts.gate", "experts.up"),
     *(Stored(f"{BLOCK}ffn_{name}.{{expert}}.weight", (f"experts.{name}",)) for name in ("gate", "up", "down")),
     *modules(BLOCK, {f"ffn_{name}_shexp": f"experts.shared_{name}" for name in ("gate", "up", "down")}),
-    *module(BLOCK + "ffn_gate_inp_shexp", "experts.shared_router", coding=ONE_ROW),
+    *module(BLOCK + "ffn_gate_inp_shexp", "experts.shared_router"),
     *modules(BLOCK, {"attn_norm": "delta.norm", "attn_qkv": "delta.qkv", "attn_gate": "delta.gate"}),
     *modules(
         BLOCK + "ssm_", {"alpha": "delta.alpha", "beta": "delta.beta", "norm": "delta.out_norm", "out": "delta.out"}

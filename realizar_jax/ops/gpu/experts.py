@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int32
 
+from realizar_jax.ops.experts import in_tiles
 from realizar_jax.ops.gpu import fused
 from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.projection import Project
@@ -34,21 +34,9 @@ def multiply(call: Project) -> Arrays:
         products = each_tile(tokens[:, None], choice)
     else:
         tile = next((size for size in _TILES if size * experts >= len(tokens)), _TILES[-1])
-        places, owners = _share_tiles(choice, experts, tile)
-        tiles = jnp.zeros((len(owners), tile, inputs), tokens.dtype).at[places].set(tokens, unique_indices=True)
+        tiles, owners, places = in_tiles(tokens, choice, experts, tile)
         products = each_tile(tiles, owners)[places]
     return (products.reshape(*call.real.shape, outputs),)
-
-
-def _share_tiles(choice: Int32[Array, " tokens"], experts: int, tile: int) -> tuple[Arrays, jax.Array]:
-    """Each token's tile and place in it, and each tile's expert."""
-    so_far = jnp.cumsum(choice[:, None] == jnp.arange(experts), 0, jnp.int32)
-    needed = -(-so_far[-1] // tile)
-    ends = jnp.cumsum(needed)
-    own_tile, place = jnp.divmod(so_far[jnp.arange(len(choice)), choice] - 1, tile)
-    most_tiles = (len(choice) + experts * (tile - 1)) // tile
-    owners = (jnp.arange(most_tiles)[:, None] >= ends[:-1]).sum(-1)
-    return ((ends - needed)[choice] + own_tile, place), owners
 
 
 def _expert(stack: Weight, index: jax.Array) -> Weight:
