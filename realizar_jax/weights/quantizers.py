@@ -3,7 +3,7 @@
 import numpy as np
 
 from realizar_jax.errors import InputError
-from realizar_jax.weights.formats import FORMATS, BlockFormat, FloatFormat, Integers
+from realizar_jax.weights.formats import FORMATS, LinearFormat, FloatFormat, Integers
 from realizar_jax.weights.quantizers_search import SLICE, Blocks, search
 
 QUANTIZED_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "F32", "F16", "BF16")
@@ -14,6 +14,7 @@ def quantize_rows(type_name: str, values: np.ndarray) -> np.ndarray:
     if type_name not in QUANTIZED_TYPES:
         raise InputError(f"cannot quantise to {type_name!r}: choose from {', '.join(QUANTIZED_TYPES)}")
     format = FORMATS[type_name]
+    assert isinstance(format, FloatFormat | LinearFormat)
     rows, columns = values.shape
     if columns % format.block:
         raise InputError(f"{type_name} needs rows that are a multiple of {format.block} long, not {columns}")
@@ -40,7 +41,7 @@ def _slice(values: np.ndarray, start: int) -> np.ndarray:
     return rows.reshape(-1)[column : column + SLICE].astype(np.float32, copy=False)
 
 
-def _rounded(format: BlockFormat, blocks: np.ndarray) -> Blocks:
+def _rounded(format: LinearFormat, blocks: np.ndarray) -> Blocks:
     """The types with one scale a block. NumPy rounds each step as ggml does, where XLA would fuse some."""
     values = blocks.T.copy()
     low, high, top = values.min(0), values.max(0), 2**format.codes.bits - 1
@@ -72,7 +73,7 @@ def _narrowed(values: np.ndarray, dtype: np.dtype, type_name: str) -> np.ndarray
     return narrow[:, None].view(np.uint8)
 
 
-def _packed(format: BlockFormat, blocks: Blocks) -> np.ndarray:
+def _packed(format: LinearFormat, blocks: Blocks) -> np.ndarray:
     fields = {name: _narrowed(half, np.dtype(np.float16), format.name).T for name, half in blocks.halves.items()}
     fields |= _planes(format.codes, blocks.codes)
     if format.factors and blocks.factors is not None:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32
 
-from realizar_jax.weights.formats import BlockFormat, Integers
+from realizar_jax.weights.formats import LinearFormat, Integers
 
 SLICE = 2**16
 """The most weights in one search, so that it compiles once a type and works within a core's cache."""
@@ -23,9 +23,13 @@ SLICE = 2**16
 PerGroup = Float32[Array, "groups blocks"]
 Candidates = Float32[Array, "candidates groups blocks"]
 
-# How many levels inside a group's least and greatest values a grid's ends lie.
-_INSETS = tuple(itertools.product((0.0, -0.3, 0.3), (0.0, -0.6, -0.3, 0.3, 0.6)))
-# With no minimum, how many levels short of the lowest one the value of greatest magnitude lies.
+# Grids with a minimum: how many levels more than there are span a group, and how far below it the lowest lies.
+_GRIDS = (
+    *((extra, 0.0) for extra in (0.0, -1.0, -0.8, -0.6, -0.45, -0.3, -0.15, 0.15, 0.3, 0.45, 0.6, 0.8, 1.0)),
+    (-0.3, 0.3),
+    (-0.6, 0.3),
+)
+# Grids with none: how many levels short of the lowest the value of greatest magnitude lies.
 _SHORTFALLS = (0.0, -0.6, -0.3, 0.3, 0.6, 1.0, 1.4, 1.8, 2.2, 2.6, 3.0, 3.5)
 _NEIGHBOURS = (0.0, -1.0, 1.0)
 _LEAST_HALF, _LEAST_NORMAL_HALF = 2.0**-24, 2.0**-14
@@ -41,7 +45,7 @@ class Blocks(NamedTuple):
     factors: np.ndarray | None = None
 
 
-def search(format: BlockFormat, blocks: np.ndarray) -> Blocks:
+def search(format: LinearFormat, blocks: np.ndarray) -> Blocks:
     """For `float32[blocks, format.block]`, at most `SLICE` values in all."""
     padded = np.pad(blocks, ((0, SLICE // format.block - len(blocks)), (0, 0)))
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
@@ -76,7 +80,7 @@ class _Groups:
 
 
 @functools.partial(jax.jit, static_argnames="format")
-def _search(format: BlockFormat, values: Float32[Array, "blocks block"]) -> tuple[Array, dict[str, Array], Array]:
+def _search(format: LinearFormat, values: Float32[Array, "blocks block"]) -> tuple[Array, dict[str, Array], Array]:
     assert format.factors
     x = values.clip(-_TOO_LARGE, _TOO_LARGE).reshape(len(values), -1, format.group).T
     lowest, highest = (limit - format.zero for limit in _limits(format.codes))
@@ -87,8 +91,8 @@ def _search(format: BlockFormat, values: Float32[Array, "blocks block"]) -> tupl
     return codes, halves, factors.astype(jnp.int8).view(jnp.uint8)
 
 
-def _importance(format: BlockFormat, x: Array) -> Array:
-    """Errors in large weights cost a model more. These powers gave the least divergence on real models."""
+def _importance(format: LinearFormat, x: Array) -> Array:
+    """Errors in large weights cost a model more. Plain squared error diverges further on real models."""
     mean_square = jnp.mean(x * x, 0)
     return jnp.abs(x) + jnp.sqrt(mean_square) if format.has_minimum else x * x + 0.05 * mean_square
 
@@ -117,12 +121,11 @@ def _without_minima(groups: _Groups, least: int, most: int) -> tuple[dict[str, A
 def _fit_scale_and_minimum(groups: _Groups) -> tuple[PerGroup, ...]:
     """Neither can be negative, since a block's factors are unsigned."""
     low, high = jnp.minimum(groups.values.min(0), 0), groups.values.max(0)
-    low_inset, high_inset = _as_candidates(_INSETS)
-    step = (high - low) / (groups.highest + low_inset + high_inset)
-    start = low + low_inset * step
+    extra, below = _as_candidates(_GRIDS)
+    step = (high - low) / (groups.highest + extra)
 
     def moments(x: Array) -> tuple[Array, ...]:
-        q = groups.levels(x, step, -start)
+        q = groups.levels(x, step, below * step - low)
         return q, q * q, q * (x - low)
 
     # Fit `x - low` as `scale * q + shift`. Measuring from `low` keeps the sums from cancelling.

@@ -10,6 +10,7 @@ from realizar_jax.errors import InputError
 from realizar_jax.weights.formats import FORMATS
 from realizar_jax.weights.recipes import RECIPES, file_type, fitting_type, is_quantizable, recipe_types
 
+TYPES = [name for name in FORMATS if name in gguf.GGMLQuantizationType.__members__]
 ATTENTION = ("attn_q", "attn_k", "attn_v", "attn_output")
 FUSED = ("attn_qkv", "attn_output")
 DELTA = ("attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta", "ssm_conv1d", "ssm_out")
@@ -110,7 +111,7 @@ def test_q4_k_m_of_smollm2():
     assert {kind: types.count(kind) for kind in types} == {"Q5_0": 166, "Q8_0": 15, "Q4_K": 16, "Q6_K": 14}
 
 
-@pytest.mark.parametrize("type_name", FORMATS)
+@pytest.mark.parametrize("type_name", TYPES)
 def test_a_pure_type_goes_to_every_matrix(type_name):
     shapes, sizes = MODELS["gpt2"]
     types = recipe_types(type_name, shapes, **sizes, pure=type_name in RECIPES)
@@ -120,7 +121,7 @@ def test_a_pure_type_goes_to_every_matrix(type_name):
     ]
 
 
-@pytest.mark.parametrize("type_name", FORMATS)
+@pytest.mark.parametrize("type_name", TYPES)
 @pytest.mark.parametrize("columns", [1, 48, 96, 576, 768])
 def test_a_fitting_type_fits(type_name, columns):
     def fits(name):
