@@ -3,7 +3,7 @@
 import numpy as np
 
 from realizar_jax.errors import InputError
-from realizar_jax.weights.formats import FORMATS, LinearFormat, FloatFormat, Integers
+from realizar_jax.weights.formats import FORMATS, FloatFormat, Integers, LinearFormat
 from realizar_jax.weights.quantizers_search import SLICE, Blocks, search
 
 QUANTIZED_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "F32", "F16", "BF16")

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32
 
-from realizar_jax.weights.formats import LinearFormat, Integers
+from realizar_jax.weights.formats import Integers, LinearFormat
 
 SLICE = 2**16
 """The most weights in one search, so that it compiles once a type and works within a core's cache."""
