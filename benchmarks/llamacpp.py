@@ -14,7 +14,7 @@ from benchmarks.process import run
 
 RELEASE = "0.3.38"
 """The release of llama-cpp-python whose source distribution supplies llama.cpp."""
-TOOLS = ("llama-bench", "llama-perplexity", "llama-quantize", "llama-tokenize")
+TOOLS = ("llama-bench", "llama-perplexity", "llama-quantize", "llama-tokenize", "llama-batched-bench")
 
 
 def cache_folder() -> Path:

@@ -1,3 +1,27 @@
-from realizar_jax.cli import main
+"""The process of the `realizar-jax` command, which Ctrl-C ends cleanly at any moment."""
 
-main()
+import os
+import signal
+
+INTERRUPTED = 128 + signal.SIGINT
+
+
+def start() -> None:
+    # JAX's import may take a KeyboardInterrupt for a missing module, and go on.
+    usual = signal.getsignal(signal.SIGINT)
+    if usual is signal.default_int_handler:
+        signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
+    from realizar_jax.cli import main
+
+    signal.signal(signal.SIGINT, usual)
+    try:
+        main()
+    except SystemExit as ending:
+        # XLA may still be at work in another thread, and would crash while Python shuts down.
+        if ending.code == INTERRUPTED:
+            os._exit(INTERRUPTED)
+        raise
+
+
+if __name__ == "__main__":
+    start()

@@ -7,7 +7,10 @@ import typer
 import realizar_jax as rj
 from realizar_jax.cli import options
 from realizar_jax.cli.info import summary
-from realizar_jax.cli.output import write_fields
+from realizar_jax.cli.output import note, write_fields
+from realizar_jax.loading.opening import has_tokenizer
+from realizar_jax.loading.recipes import Recipe
+from realizar_jax.loading.source import resolve
 
 
 def convert(
@@ -22,12 +25,19 @@ def convert(
         list[str] | None,
         typer.Option(metavar="GLOB=TYPE", help="A type for some weights. May be repeated; the first match wins."),
     ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Take the tokenizer from this source, or `none`.")
+    ] = None,
     override: options.Override = None,
 ) -> None:
     """Write a model and its tokenizer as GGUF, APR or SafeTensors, a tensor at a time."""
     rules: dict[str, str] = {}
     for glob, kind in options.pairs("--rule", rule):
         rules.setdefault(glob, kind)
-    recipe = [rules] if weights is None else [rules, weights]
-    written = rj.convert(source, destination, weights=recipe, overrides=options.parse_overrides(override))
+    recipe: Recipe = [rules] if weights is None else [rules, weights]
+    chosen = True if tokenizer is None else tokenizer != "none" and tokenizer
+    overrides = options.parse_overrides(override)
+    written = rj.convert(source, destination, weights=recipe, tokenizer=chosen, overrides=overrides)
+    if not has_tokenizer(resolve(written)):
+        note("It has no tokenizer. --tokenizer adds one.")
     write_fields(summary(rj.describe(written)))

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 from realizar_jax.errors import FileError
 
 Writer = Callable[[BinaryIO], object]
+_ENDINGS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 def replace_files(writers: Mapping[Path, Writer | None]) -> None:
@@ -23,8 +24,8 @@ def replace_files(writers: Mapping[Path, Writer | None]) -> None:
     unlinked and never written to, so a mapping of it stays valid and a symbolic link's target is left alone.
     """
     drafts = {path: path.parent / f".{secrets.token_hex(8)}.tmp" for path, write in writers.items() if write}
-    # Left to itself, SIGTERM would end the process with no chance to clear up.
-    fatal = [signal.SIGTERM] if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL else []
+    # Left to themselves, these would end the process with no chance to clear up.
+    fatal = [number for number in _ENDINGS if signal.getsignal(number) == signal.SIG_DFL]
     with _handling(fatal, lambda number, _: sys.exit(128 + number)), contextlib.ExitStack() as undo:
         for path, write in writers.items():
             with _blaming(path):
@@ -96,10 +97,10 @@ def _blaming(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Put off Ctrl-C and SIGTERM. Masking them would not do, since any other thread could still take them."""
+    """Put off the fatal signals. Masking them would not do, since any other thread could still take them."""
     caught = []
     try:
-        with _handling((signal.SIGINT, signal.SIGTERM), lambda number, _: caught.append(number)):
+        with _handling(_ENDINGS, lambda number, _: caught.append(number)):
             yield
     finally:
         for number in caught:

@@ -56,7 +56,11 @@ class Checkpoint:
 
     def _form(self, weight: str) -> Form:
         place = self.places[weight]
-        first, *others = {_decode(tensor, place).form for tensor in self.tensors_of(weight)}
+        forms = set()
+        for tensor in self.tensors_of(weight):
+            forms.add(_decode(tensor, place).form)
+            tensor.release()  # APR's own encodings have just been read.
+        first, *others = forms
         coding = place.stored.coding
         if others or (coding and (coding.in_float32 or not first.is_float)):
             first = Form("F32")

@@ -97,11 +97,11 @@ def _renamed(tensors: dict[str, Tensor], other: Layout, own: Layout, origin: str
     patterns = {stored.name: own_names[stored.weights] for stored in reversed(other) if stored.weights in own_names}
     layers = range(min(len(tensors), MAX_LAYERS))
     names = {old.format(layer=i, expert=0): new.format(layer=i) for old, new in patterns.items() for i in layers}
-    result = {names.get(name, name): tensor for name, tensor in tensors.items()}
-    if len(result) < len(tensors):
-        twice = next(name for name in tensors if names.get(name, name) != name and names[name] in tensors)
-        raise FileError(f"{origin} holds one weight twice, as {twice!r} and {names[twice]!r}")
-    return result
+    found: dict[str, str] = {}
+    for name in tensors:
+        if (first := found.setdefault(names.get(name, name), name)) != name:
+            raise FileError(f"{origin} holds one weight twice, as {first!r} and {name!r}")
+    return {new: tensors[old] for new, old in found.items()}
 
 
 def _drop_copied_head(tensors: dict[str, Tensor], layout: Layout) -> None:

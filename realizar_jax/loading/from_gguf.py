@@ -35,8 +35,11 @@ def gguf_checkpoint(contents: Contents, overrides: Overrides) -> Checkpoint:
     other_parts = tuple(name for name in tensors if predicts and _layer_of(name) >= config.layers)
     used = {name: tensors[name] for name in tensors.keys() - {*other_parts, *DIVISOR_TENSORS}}
     places = match_tensors(contents.paths[0], config, families.get(config.family).gguf, used)
-    notes = {key: value for key, value in metadata.items() if key.startswith("general.") and key not in _NOT_NOTES}
-    return Checkpoint(config, contents, used, places, other_parts, notes)
+    return Checkpoint(config, contents, used, places, other_parts, gguf_notes(metadata))
+
+
+def gguf_notes(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in metadata.items() if key.startswith("general.") and key not in _NOT_NOTES}
 
 
 def gguf_config(
@@ -47,8 +50,12 @@ def gguf_config(
     divisors: Divisors,
     overrides: Overrides = None,
 ) -> Config:
+    # An override of None removes a GGUF key, which is the way past one that we do not know.
+    removed = {key for key, value in (overrides or {}).items() if value is None and key in metadata and "." in key}
+    metadata = {key: value for key, value in metadata.items() if key not in removed}
+    overrides = {key: value for key, value in (overrides or {}).items() if key not in removed}
     own = read_own(_parsed(metadata, origin), origin)["settings"] if OWN_KEY in metadata else {}
-    chosen = {key: own[key] for key in ("model_type",) if key in own} | dict(overrides or {})
+    chosen = {key: own[key] for key in ("model_type",) if key in own} | overrides
     family = gguf_family(metadata, origin, chosen)
     fields = Fields(metadata, origin, prefix=f"{metadata['general.architecture']}.")
     settings = read_settings(fields, family, vocab_size, names, divisors) | {"eos_token_id": end_tokens(metadata)}

@@ -53,22 +53,29 @@ _KIND_FLAGS = {
     "sliding_attention": "attention.sliding_window_pattern",
     "linear_attention": "attention.recurrent_layers",
 }
-_YARN = {"attention_factor": "yarn_attn_factor", "beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
+_YARN = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
 # GGUF has no keys for these switches. Each is on if the weight beside it is stored.
 _SHOWN_BY = {"qkv_bias": "attention.k_bias", "attention_out_bias": "attention.k_bias", "mlp_bias": "mlp.down_bias"}
 # Keys that change the maths, with the values at which they do not.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "rope.scaling.attn_factor": (1,),
     "rope.scaling.yarn_ext_factor": (1,),
-    "expert_count": (0,),
-    "expert_used_count": (0,),
+    **{key: (0,) for name, key in _SIZES.items() if "expert" in name},
+    "tensor_data_layout": ("Meta AI original pth",),
     "expert_group_count": (0, 1),
     "expert_group_used_count": (0, 1),
     "attention.causal": (True,),
     "hidden_activation": ("silu", "swish"),
     "pooling_type": (0,),
 }
-_INFORMATIVE = ("feed_forward_length", "rope.dimension_sections", "rope.scaling.finetuned", "vocab_size_unpadded")
+# The converter writes yarn_attn_factor from a key that transformers obeys, and also from one that it ignores.
+_INFORMATIVE = (
+    "rope.scaling.yarn_attn_factor",
+    "feed_forward_length",
+    "rope.dimension_sections",
+    "rope.scaling.finetuned",
+    "vocab_size_unpadded",
+)
 
 
 def gguf_family(metadata: Mapping[str, Any], origin: str, overrides: Overrides) -> Family:

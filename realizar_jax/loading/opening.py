@@ -1,6 +1,6 @@
 """From a source to its checkpoint, in whichever format it is."""
 
-from realizar_jax.errors import FileError
+from realizar_jax.errors import FileError, InputError
 from realizar_jax.loading.checkpoint import Checkpoint
 from realizar_jax.loading.from_apr import apr_checkpoint
 from realizar_jax.loading.from_gguf import gguf_checkpoint
@@ -16,12 +16,18 @@ from realizar_jax.text.tokenizer import Tokenizer
 def open_checkpoint(source: Source, overrides: Overrides = None) -> Checkpoint:
     overrides = checked_overrides(overrides)
     if source.format == "safetensors":
-        return safetensors_checkpoint(source, overrides)
-    return (gguf_checkpoint if source.format == "gguf" else apr_checkpoint)(source.contents(), overrides)
+        checkpoint = safetensors_checkpoint(source, overrides)
+    else:
+        checkpoint = (gguf_checkpoint if source.format == "gguf" else apr_checkpoint)(source.contents(), overrides)
+    if overrides.get("tie_word_embeddings") and not checkpoint.config.tied_embeddings:
+        raise InputError(f"tie_word_embeddings has no effect, since {source.label} has an output head of its own")
+    return checkpoint
 
 
 def open_tokenizer(source: Source) -> Tokenizer:
     if source.format in ("gguf", "apr"):
+        if not has_tokenizer(source):
+            raise FileError(f"{source.label} has no tokenizer")
         return (tokenizer_from_gguf if source.format == "gguf" else tokenizer_from_apr)(source.contents().metadata)
     if not has_tokenizer(source):
         raise FileError(f"{source.label} has no tokenizer: no tokenizer.json, tokenizer.model or vocab.json")

@@ -10,12 +10,13 @@ from jax.typing import DTypeLike
 from realizar_jax.errors import InputError
 from realizar_jax.loading.recipes import Recipe, chosen_types, gguf_places, matching
 from realizar_jax.loading.weights import Weights, upload, weights_of
-from realizar_jax.model.model import Model
+from realizar_jax.model.model import Model, check_model
 from realizar_jax.weights.host import Form
 from realizar_jax.weights.packed import Weight, as_float32
 from realizar_jax.weights.quantizers import QUANTIZED_TYPES
+from realizar_jax.weights.recipes import CHOICES
 
-_DENSE_DTYPES = ("float32", "float16", "bfloat16")
+_DENSE_DTYPES = tuple(map(jnp.dtype, ("float32", "float16", "bfloat16")))
 
 
 def quantize(model: Model, recipe: Recipe) -> Model:
@@ -40,8 +41,11 @@ def dequantize(
     Args:
         select: A pattern of names such as "layers.3.*", several of them, or a function of the name.
     """
-    if jnp.dtype(dtype).name not in _DENSE_DTYPES:
-        raise InputError(f"dtype must be one of {', '.join(_DENSE_DTYPES)}, not {jnp.dtype(dtype).name}")
+    check_model(model)
+    if not any(each == dtype for each in _DENSE_DTYPES):
+        raise InputError(f"dtype must be float32, float16 or bfloat16, not {dtype!r}")
+    if isinstance(select, type) or not (callable(select) or isinstance(select, Iterable)):
+        raise InputError(f"select must be patterns or a function of names, not {select!r}; a type goes in dtype=")
     matrices = {name: weight for name, weight in model.weights.items() if len(weight.shape) > 1}
     if callable(select):
         chosen = set(filter(select, matrices))
@@ -58,7 +62,7 @@ def retyped(weights: Weights, recipe: Recipe) -> Weights:
         if kind is None or kind == weights.form(name).type:
             continue
         if kind not in QUANTIZED_TYPES:
-            raise InputError(f"cannot quantise to {kind}: the types are {', '.join(QUANTIZED_TYPES)}")
+            raise InputError(f"cannot quantise to {kind}: choose from {', '.join(CHOICES)}")
         # Blocks are cut where a GGUF cuts them, so that saving them changes nothing.
         forms[name] = Form(kind, places[name].columns)
     return weights.converted(forms)

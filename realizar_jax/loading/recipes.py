@@ -44,7 +44,7 @@ def chosen_types(config: Config, recipe: Recipe) -> dict[str, str | None]:
     shapes = {name: place.weights[name] for name, place in places.items() if is_quantizable(place.name(), place.shape)}
     if isinstance(recipe, Mapping):
         choices = {name: recipe[pattern] for pattern in reversed(list(recipe)) for name in matching(pattern, shapes)}
-    elif callable(recipe):
+    elif callable(recipe) and not isinstance(recipe, type):
         choices = {name: choice for name, shape in shapes.items() if (choice := recipe(name, shape)) is not None}
     else:
         raise InputError(f"a recipe is a name, a mapping from patterns to types, or a function, not {recipe!r}")
@@ -67,4 +67,5 @@ def matching(pattern: str, names: Collection[str]) -> list[str]:
     if found := [name for name in names if fnmatch.fnmatchcase(name, pattern)]:
         return found
     hint = "".join(f"; did you mean {near!r}?" for near in difflib.get_close_matches(pattern, names, 1))
+    hint = hint or f"; the names are like {max(names, key=len, default='embedding')!r}, whatever the file's format"
     raise InputError(f"{pattern!r} matches no matrix whose type can change{hint}")

@@ -10,8 +10,8 @@ from realizar_jax.model.rope import Linear, Llama3, LongRope, RopeScaling, Yarn
 
 ORIGINAL = "original_max_position_embeddings"
 _KINDS = ("default", "linear", "llama3", "yarn", "longrope", "su")
-# For text, the three axes of multimodal RoPE all have the same position.
-_NO_EFFECT = ("mrope_section", "mrope_interleaved", "finetuned")
+# For text, the three axes of multimodal RoPE all have the same position. transformers ignores the other keys.
+_NO_EFFECT = ("mrope_section", "mrope_interleaved", "finetuned", "attn_factor", "extrapolation_factor")
 
 
 def flattened(fields: Fields) -> Settings:

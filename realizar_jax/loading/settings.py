@@ -5,11 +5,14 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+import numpy as np
+
 from realizar_jax.errors import FileError, InputError, UnsupportedError
 from realizar_jax.loading import families
 from realizar_jax.loading.families.family import Family, Settings
 from realizar_jax.loading.fields import Fields
-from realizar_jax.loading.rope_settings import flattened, read_rope, write_rope
+from realizar_jax.loading.rope_settings import ORIGINAL, flattened, read_rope, write_rope
 from realizar_jax.model.config import Config
 
 MAX_LAYERS = 4096
@@ -25,6 +28,7 @@ _ACTIVATIONS = {
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
 }
+_PATTERN_KEYS = ("use_sliding_window", "max_window_layers", "sliding_window_pattern", "full_attention_interval")
 # Keys that change the maths, with the values at which they do not. They are checked where a family does not read them.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "quantization_config": (),
@@ -51,19 +55,24 @@ def family_of(settings: Mapping[str, Any], origin: str, overrides: Overrides = N
 def checked_overrides(overrides: Overrides) -> Mapping[str, Any]:
     if overrides is not None and not (isinstance(overrides, Mapping) and all(isinstance(k, str) for k in overrides)):
         raise InputError("overrides must map keys of config.json to their values")
-    return overrides or {}
+    if "text_config" in (overrides or {}):
+        raise InputError("overrides are keys of the text model itself: take them out of 'text_config'")
+    return jax.tree.map(lambda x: x.tolist() if isinstance(x, np.generic | np.ndarray) else x, dict(overrides or {}))
 
 
 def read_config(settings: Mapping[str, Any], origin: str, overrides: Overrides = None) -> Config:
-    family = family_of(settings, origin, overrides)
+    family, overrides = family_of(settings, origin, overrides), checked_overrides(overrides)
     origin += " with its overrides" if overrides else ""
-    changes = flattened(Fields(_respelt(family, overrides or {}), origin))
-    fields = Fields(flattened(Fields({**family.defaults, **_respelt(family, settings)}, origin)) | changes, origin)
+    changes = flattened(Fields(_respelt(family, overrides), origin))
+    given = flattened(Fields({**family.defaults, **_respelt(family, settings)}, origin))
+    if _changes_the_pattern(changes, given.get("layer_types")):
+        given.pop("layer_types", None)
+    fields = Fields(given | changes, origin)
 
     values = _read_values(fields, family)
     for key, supported in family.only.items():
         fields.allow_only(key, *supported)
-    _refuse_idle(changes, fields, family)
+    _refuse_idle(changes, given, fields, family)
     for key in sorted(_NEUTRAL.keys() - fields.seen):
         fields.allow_only(key, *_NEUTRAL[key])
     try:
@@ -71,6 +80,8 @@ def read_config(settings: Mapping[str, Any], origin: str, overrides: Overrides =
     except InputError as error:
         raise FileError(f"{origin}: {error}") from error
     _refuse_unread_windows(fields, config)
+    if config.window is None and (changes.get("sliding_window") or changes.get("use_sliding_window")):
+        raise InputError("the overrides give no layer a window: set max_window_layers or layer_types too")
     return config
 
 
@@ -97,6 +108,13 @@ def settings_of(config: Config) -> Settings:
         if getattr(read_back, name) != getattr(config, name):
             raise UnsupportedError(f"a {config.family} file cannot say that {name} is {getattr(config, name)!r}")
     return settings
+
+
+def unread_settings(settings: Settings, family: Family) -> Settings:
+    """The keys that say nothing of the maths, and so can stay beside those of another config."""
+    read = {*family.keys.values(), *family.defaults, *family.aliases, *family.only, *_NEUTRAL, *_PATTERN_KEYS}
+    read |= {"rope_parameters", "rope_scaling", ORIGINAL, "layer_types", "sliding_window", "decoder_sparse_step"}
+    return {key: value for key, value in settings.items() if key not in read}
 
 
 def _respelt(family: Family, settings: Mapping[str, Any]) -> Settings:
@@ -136,10 +154,20 @@ def _read_field(fields: Fields, name: str, key: str) -> Any:
     return fields.size(key) if kind in (int, int | None) or name == "query_scalar" else fields.number(key)
 
 
-def _refuse_idle(changes: Settings, fields: Fields, family: Family) -> None:
+def _changes_the_pattern(changes: Settings, listed: Any) -> bool:
+    """Whether overrides outdate the kinds of layer that the file lists."""
+    if "sliding_window" in changes:
+        had_window = isinstance(listed, list) and "sliding_attention" in listed
+        if had_window != bool(changes["sliding_window"]):
+            return True
+    return not changes.keys().isdisjoint(_PATTERN_KEYS)
+
+
+def _refuse_idle(changes: Settings, given: Settings, fields: Fields, family: Family) -> None:
     """An override that nothing read would leave the user believing in another model than the one that runs."""
     for key, value in changes.items():
-        if value is not None and key != "model_type" and key not in fields.seen:
+        removes_one = value is None and (key in given or key in _NEUTRAL)
+        if key != "model_type" and key not in fields.seen and not removes_one:
             known = sorted(name for name in fields.seen if "." not in name)
             near = [family.keys[key]] if key in family.keys else difflib.get_close_matches(key, known, 1)
             hint = f"did you mean {near[0]!r}?" if near else f"it reads {', '.join(known)}"

@@ -72,11 +72,11 @@ def resolve(source: str | os.PathLike[str], *, headers_only: bool = False) -> So
     if text.startswith(_HUB_PREFIX):
         return _from_hub(location, quant, headers_only)
     try:
-        if (path := _expand(text)).exists():
+        if (path := expand(text)).exists():
             return _from_folder(path, "") if path.is_dir() else _from_file(path)
         folder, _, label = text.rpartition(":")
-        if folder and _expand(folder).is_dir():
-            return _from_folder(_expand(folder), label)
+        if folder and expand(folder).is_dir():
+            return _from_folder(expand(folder), label)
         hub_id = _HUB_ID.fullmatch(location) if isinstance(source, str) else None
         if hub_id and Path(hub_id[1]).is_dir():
             raise FileError(f"{text} does not exist in the folder {hub_id[1]} (for the hub, write {_HUB_PREFIX}{text})")
@@ -88,7 +88,7 @@ def resolve(source: str | os.PathLike[str], *, headers_only: bool = False) -> So
     raise FileError(f"{text} does not exist" + (" (a hub id has the form owner/name)" if bare_word else ""))
 
 
-def _expand(text: str) -> Path:
+def expand(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111  (Path.expanduser raises on a file named "~draft")
 
 

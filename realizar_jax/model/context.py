@@ -44,7 +44,8 @@ def context(
     config, counts = model.config, jnp.cumsum(mask, -1, dtype=jnp.int32)
     slots = jnp.where(mask, counts - 1 + (0 if cache is None else cache.position[:, None]), -1)
     positions = slots if positions is None else positions.astype(jnp.int32)
-    rotation = _rotation(config, positions, reach=counts[:, -1:, None] if cache is None else cache.length)
+    reach = jnp.where(mask, positions + 1, 0).max(-1)[:, None, None] if cache is None else cache.length
+    rotation = _rotation(config, positions, reach)
     base = config.sliding_rope_base
     sliding = rotation if base is None else _turn(positions, frequencies(base, config.rope_pairs))
     return Context(mask, slots, positions, rotation, sliding, config, model.options)

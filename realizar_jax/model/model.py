@@ -110,6 +110,11 @@ class Model:
         )
 
 
+def check_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise InputError(f"a Model is needed, as `load` gives, not {type(model).__name__}")
+
+
 def _layer(config: Config, index: int, parts: Mapping[str, Mapping[str, Any]]) -> Layer:
     attention = functools.partial(
         Attention,

@@ -53,6 +53,8 @@ class Attend:
             raise InputError(f"{heads} heads do not divide among {kv_heads} key-value heads")
         if self.keys.dtype.name not in CACHE_DTYPES or self.values.dtype != self.keys.dtype:
             raise InputError(f"a cache cannot hold {self.keys.dtype} keys and {self.values.dtype} values")
+        if self.window is not None and self.window < 1:
+            raise InputError(f"a window must hold at least one token, not {self.window}")
         pairs = 0 if self.cos is None else self.cos.shape[-1]
         if (self.cos is None) != (self.sin is None) or 2 * pairs > size:
             raise InputError(f"cos and sin must both be given, for at most {size // 2} pairs, or neither")

@@ -18,6 +18,7 @@ from realizar_jax.text.gguf_keys import (
     ROLES,
     SENTENCEPIECE_IDS,
     TEMPLATE,
+    TOKEN_FLAGS,
     UNKNOWN,
     UNUSED,
     USER_DEFINED,
@@ -57,13 +58,15 @@ def tokenizer_from_gguf(metadata: Metadata) -> Tokenizer:
     else:
         backend, add_bos = _sentencepiece(metadata, vocab, types), True
     phi3 = bool(re.search("phi-?3", str(metadata.get(MODEL_NAME)), re.IGNORECASE))
+    flagged = {flag: set(np.ravel(metadata.get(f"{PREFIX}{flag}_tokens", ())).tolist()) for flag in TOKEN_FLAGS}
+    flagged["rstrip"] |= {index for index in types if phi3 and tokens[index] not in PHI3_KEEPS_SPACE}
     backend.add_tokens(
         [
             tokenizers.AddedToken(
                 tokens[index],
                 special=token_type != USER_DEFINED,
                 normalized=False,
-                rstrip=phi3 and tokens[index] not in PHI3_KEEPS_SPACE,
+                **{flag: index in indices for flag, indices in flagged.items()},
             )
             for index, token_type in sorted(types.items())
             if token_type in (UNKNOWN, CONTROL, USER_DEFINED)

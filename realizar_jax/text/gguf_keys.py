@@ -23,6 +23,8 @@ SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 """What holds when the file does not say."""
 
 MODEL_NAME = "general.name"
+TOKEN_FLAGS = ("lstrip", "rstrip", "single_word")
+"""How an added token meets its neighbours. Keys of our own, which llama.cpp ignores, list the ids that have each."""
 PHI3_KEEPS_SPACE = frozenset({"<unk>", "<s>", "<|endoftext|>"})
 """Phi-3's other special tokens swallow the whitespace after them. Only the model's name says so."""
 

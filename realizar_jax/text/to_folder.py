@@ -8,6 +8,8 @@ from realizar_jax.text.from_folder import TOKENIZER_FILES, template_file
 from realizar_jax.text.gguf_keys import ROLES
 from realizar_jax.text.tokenizer import Tokenizer
 
+STALE_FILES: dict[str, bytes | None] = dict.fromkeys(name for name in TOKENIZER_FILES if name != "config.json")
+
 
 def folder_files(tokenizer: Tokenizer) -> dict[str, bytes | None]:
     """Each file's path in the folder and its content. None marks a file that another tokenizer may have left there."""
@@ -19,5 +21,4 @@ def folder_files(tokenizer: Tokenizer) -> dict[str, bytes | None]:
         if not re.fullmatch(r"\w[\w.-]{0,99}", name):
             raise UnsupportedError(f"the chat template's name {name[:100]!r} cannot be a file's name")
         files[template_file(name)] = source
-    stale = dict.fromkeys(name for name in TOKENIZER_FILES if name != "config.json")
-    return stale | {name: text.encode() for name, text in files.items()}
+    return STALE_FILES | {name: text.encode() for name, text in files.items()}

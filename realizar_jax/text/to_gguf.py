@@ -22,6 +22,7 @@ from realizar_jax.text.gguf_keys import (
     ROLES,
     SENTENCEPIECE_IDS,
     TEMPLATE,
+    TOKEN_FLAGS,
     UNKNOWN,
     UNUSED,
     USER_DEFINED,
@@ -183,11 +184,12 @@ def _whitespace_rule(spec: Json) -> Json:
     added = {token["content"]: token for token in spec["added_tokens"]}
     stripping = {content for content, token in added.items() if token["rstrip"]}
     phi3 = added.keys() >= PHI3_KEEPS_SPACE | {"</s>"} and stripping == added.keys() - PHI3_KEEPS_SPACE
-    for content, token in added.items():
-        for flag in ("single_word", "lstrip", *(() if phi3 else ("rstrip",))):
-            if token[flag]:
-                raise _inexpressible(f"{flag} on the token", content)
-    return {MODEL_NAME: "Phi-3"} if phi3 else {}
+    keys: Json = {MODEL_NAME: "Phi-3"} if phi3 else {}
+    for flag in TOKEN_FLAGS:
+        flagged = sorted(token["id"] for token in added.values() if token[flag])
+        if flagged and not (phi3 and flag == "rstrip"):
+            keys[f"{PREFIX}{flag}_tokens"] = np.array(flagged, np.int32)
+    return keys
 
 
 def _inexpressible(part: str, detail: object = None) -> UnsupportedError:

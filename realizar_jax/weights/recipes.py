@@ -6,11 +6,13 @@ from collections.abc import Mapping
 
 from realizar_jax.errors import InputError
 from realizar_jax.weights.formats import FORMATS
+from realizar_jax.weights.quantizers import QUANTIZED_TYPES
 
 Shape = tuple[int, ...]
 
 _MIXTURES = ("Q4_K_M", "Q4_K_S", "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1")
 RECIPES = (*_MIXTURES, "F16", "BF16", "F32")
+CHOICES = tuple(dict.fromkeys((*RECIPES, *QUANTIZED_TYPES)))
 
 _LEFT_ALONE = ("_norm.weight", "ffn_gate_inp.weight", "position_embd.weight", "ssm_conv1d.weight")
 _SMALLER_BLOCKS = {
@@ -58,7 +60,7 @@ def recipe_types(
     """
     recipe = recipe.upper()
     if recipe not in RECIPES and recipe not in FORMATS:
-        raise InputError(f"there is no recipe or type {recipe!r}: the recipes are {', '.join(RECIPES)}")
+        raise InputError(f"there is no recipe or type {recipe!r}: choose from {', '.join(CHOICES)}")
     base = recipe if recipe in FORMATS else recipe[:-2]
     types = {name: base for name, shape in shapes.items() if is_quantizable(name, shape)}
     if recipe in _MIXTURES and not pure:

@@ -49,3 +49,17 @@ def test_a_closed_pipe_is_quiet(tiny):
         args = [sys.executable, "-m", "realizar_jax", "run", tiny.folder, "Hi", "--device", "cpu"]
         result = subprocess.run(args, stdout=closed, stderr=subprocess.PIPE, text=True)
     assert (result.returncode, result.stderr) == (1, "")
+
+
+@pytest.mark.parametrize("module", ["jax", "llvmlite"])
+def test_ctrl_c_while_a_module_loads_ends_the_command(tiny, module):
+    script = f"""
+import signal, sys
+from realizar_jax.__main__ import start
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(lambda event, args: event == "import" and args[0] == {module!r} and signal.raise_signal(signal.SIGINT))
+start()
+"""
+    args = [sys.executable, "-c", script, "run", tiny.folder, "Hi", "--device", "cpu"]
+    result = subprocess.run(args, capture_output=True, text=True)
+    assert (result.returncode, result.stdout.strip(), result.stderr) == (130, "", "")

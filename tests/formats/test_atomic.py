@@ -80,18 +80,20 @@ def test_ctrl_c_waits_for_the_last_rename(folder, monkeypatch):
 
 
 @pytest.mark.parametrize(("during", "expected"), [("os.fsync", OLD), ("Path.replace", NEW)])
-def test_sigterm_leaves_all_old_files_or_all_new(folder, during, expected):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_fatal_signal_leaves_all_old_files_or_all_new(folder, during, expected, number):
     script = f"""
 import os, signal
 from pathlib import Path
 from realizar_jax.formats.atomic import replace_files
+signal.signal({number}, signal.SIG_DFL)
 real = {during}
-{during} = lambda *args: (real(*args), signal.raise_signal(signal.SIGTERM))
+{during} = lambda *args: (real(*args), signal.raise_signal({number}))
 new = lambda file: file.write(b"new")
 folder = Path({str(folder)!r})
 replace_files({{folder / "a": new, folder / "b": new, folder / "stale": None}})
 """
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 128 + signal.SIGTERM
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 128 + number
     assert listing(folder) == expected
 
 

@@ -150,3 +150,11 @@ def test_a_user_can_register_a_family(tmp_path, monkeypatch):
         )
     )
     assert_matches(rj.convert(tmp_path, tmp_path / "model.gguf"), reference)
+
+
+def test_longrope_follows_given_positions(tmp_path):
+    reference = save_tiny(tmp_path, "phi3-longrope")
+    tokens, positions = np.arange(8)[None], np.arange(40, 48)[None]
+    expected = reference(torch.as_tensor(tokens), position_ids=torch.as_tensor(positions)).logits.detach().numpy()
+    actual = rj.forward(rj.load(tmp_path, precision="exact"), tokens, positions=positions).logits
+    assert relative_error(actual, expected) < 1e-4

@@ -111,3 +111,20 @@ def test_moving_columns_keeps_every_value(run, kind, data):
     moved = convert_weight(weight, Form(kind if weight.form.can_move_to(second) else "F32", second))
     np.testing.assert_allclose(weight.values(), values, atol=0.02)
     np.testing.assert_array_equal(moved.values(), weight.values())
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model: rj.dequantize(model, jnp.bfloat16), "dtype="),
+        (lambda model: rj.dequantize(model, dtype="Q8_0"), "dtype must be"),
+        (lambda model: rj.dequantize("m.gguf"), "Model is needed"),
+        (lambda model: rj.quantize("m.gguf", "Q8_0"), "Model is needed"),
+        (lambda model: rj.quantize(model, jnp.float16), "a recipe is"),
+        (lambda model: rj.quantize(model, {"blk.*": "Q8_0"}), "names are like 'layers"),
+        (jax.jit(lambda model: rj.quantize(model, "Q8_0")), "not under jit"),
+    ],
+)
+def test_a_mistaken_call_is_explained(call, message):
+    with pytest.raises(rj.InputError, match=message):
+        call(rj.random_model("tiny"))

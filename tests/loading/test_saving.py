@@ -4,6 +4,7 @@ import errno
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -11,6 +12,7 @@ from dataclasses import replace
 import gguf
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 import transformers
 
@@ -185,9 +187,103 @@ def test_a_config_that_belongs_to_something_else_is_kept(tmp_path, name):
     else:
         (tmp_path / "config.json").write_text('{"learning_rate": 0.1}')
     before = files_in(tmp_path)
-    with pytest.raises(rj.FileError, match="belongs to something else"):
+    with pytest.raises(rj.FileError, match=f"belongs to {'model.safetensors' if name else 'something else'}"):
         rj.save(rj.random_model("tiny"), tmp_path / name)
     assert files_in(tmp_path) == before
+
+
+@pytest.fixture
+def published(tmp_path, smollm2):
+    """A folder as transformers saves it, with keys and files that we do not read."""
+    folder = tmp_path / "published"
+    reference = tiny_model("mistral", vocab_size=49152, hidden_size=32, attention_dropout=0.25)
+    reference.generation_config.update(do_sample=True, temperature=0.3)
+    reference.save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(smollm2 / name, folder / name)
+    return folder
+
+
+def settings_in(folder):
+    files = files_in(folder).items()
+    return {name: json.loads(data) for name, data in files if name.suffix == ".json"}
+
+
+@pytest.mark.parametrize("overrides", [None, {"rms_norm_eps": 0.5}])
+def test_a_published_folder_keeps_its_keys_and_tokenizer_files(published, overrides):
+    before = settings_in(published)
+    rj.convert(published, published, overrides=overrides)
+    rj.save(rj.load(published), published, tokenizer=rj.load_tokenizer(published))
+    config = transformers.AutoConfig.from_pretrained(published)
+    assert (config.attention_dropout, config.rms_norm_eps) == (0.25, 0.5 if overrides else 1e-6)
+    assert transformers.GenerationConfig.from_pretrained(published).temperature == 0.3
+    assert all(settings_in(published)[name] == before[name] for name in before if "tokenizer" in name.name)
+
+
+def test_a_new_folder_gets_the_publishers_tokenizer_files(tmp_path, published):
+    folder = rj.convert(published, tmp_path / "new")
+    assert (folder / "tokenizer_config.json").read_bytes() == (published / "tokenizer_config.json").read_bytes()
+
+
+def test_a_second_file_of_weights_changes_no_other(published):
+    before = files_in(published)
+    rj.convert(published, published / "half.safetensors", weights="F16")
+    assert files_in(published).items() > before.items()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_gguf_that_needs_overrides_keeps_its_tokenizer(tmp_path, published):
+    path = rj.convert(published, tmp_path / "m.gguf", overrides={"sliding_window": None})
+    with pytest.warns(UserWarning, match="llama.cpp will not run .* misses the activation$"):
+        rj.save(rj.load(path, overrides={"sliding_window": 5, "hidden_act": "gelu"}), path)
+    assert rj.load_tokenizer(path).encode("Still here") == rj.load_tokenizer(published).encode("Still here")
+
+
+def test_a_tokenizer_can_be_left_out_or_come_from_elsewhere(tmp_path, published):
+    bare = rj.convert(published, tmp_path / "bare.apr", tokenizer=False)
+    with pytest.raises(rj.FileError, match="has no tokenizer"):
+        rj.load_tokenizer(bare)
+    assert rj.load_tokenizer(rj.convert(bare, tmp_path / "m.apr", tokenizer=published)).vocab_size == 49152
+
+
+@pytest.mark.parametrize(
+    ("changes", "tensor", "message"),
+    [
+        ({"model_type": "bert"}, "pooler.weight", "belongs to something else"),
+        ({"model_type": "gemma3", "text_config": {"vocab_size": -1}}, "vision_tower.weight", "vision_tower"),
+    ],
+)
+def test_a_model_that_we_cannot_open_is_not_replaced(tmp_path, changes, tensor, message):
+    (tmp_path / "config.json").write_text(json.dumps(changes))
+    safetensors.numpy.save_file({tensor: np.ones(3, np.float32)}, tmp_path / "model.safetensors")
+    before = files_in(tmp_path)
+    with pytest.raises(rj.FileError, match=message):
+        rj.save(rj.random_model("tiny"), tmp_path)
+    assert files_in(tmp_path) == before
+
+
+def test_a_tokenizer_is_not_left_beside_another_vocabulary(published):
+    with pytest.raises(rj.FileError, match="tokenizer of another vocabulary"):
+        rj.save(rj.random_model("tiny"), published)
+
+
+def test_an_index_removes_only_weights(tmp_path):
+    save_tiny(tmp_path, "llama")
+    model = rj.load(tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "notes.txt"}}')
+    rj.save(model, tmp_path)
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("m-00001-of-00002.gguf", "one part of a split file"), ("m.guff", "cannot hold Q8_0")]
+)
+def test_a_destination_that_would_mislead_is_refused(tmp_path, name, message):
+    save_tiny(tmp_path / "first", "llama")
+    with pytest.raises(rj.RealizarError, match=message):
+        rj.convert(tmp_path / "first", tmp_path / name, weights="Q8_0")
+    assert not (tmp_path / name).exists()
 
 
 @pytest.mark.parametrize("name", ["model.pt", "notes"])
@@ -200,8 +296,8 @@ def test_a_path_with_no_format_is_refused(tmp_path, name):
 MEMORY = """
 import re, sys, pathlib, realizar_jax as rj
 def peak(): return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
-before = peak()
-rj.convert(*sys.argv[1:3], weights=sys.argv[3] or None)
+convert, before = rj.convert, peak()
+convert(*sys.argv[1:3], weights=sys.argv[3] or None)
 print(peak() - before)
 """
 

@@ -53,6 +53,7 @@ def test_null_key_value_heads_mean_one_for_each_head(config_of):
         {"rope_scaling": {"type": "linear", "factor": 2}},
         {"rope_scaling": {"type": "yarn", "factor": 4}},
         {"rope_parameters": YARN | {"factor": None}},
+        {"rope_parameters": YARN | {"attn_factor": 0.87}},
         {"rope_parameters": YARN | {"truncate": False, "beta_fast": 8, "mscale": 1.5, "mscale_all_dim": 0.5}},
     ],
 )
@@ -157,9 +158,41 @@ def test_an_override_wins_in_either_spelling(config_of, layout):
         ("llama", {"context_length": 4}, "did you mean 'max_position_embeddings'"),
         ("qwen2", {"sliding_window": 4}, "did you mean 'use_sliding_window'"),
         ("mixtral", {"norm_topk_prob": False}, "'norm_topk_prob' has no effect"),
+        ("mistral", {"sliding_windows": None}, "did you mean 'sliding_window'"),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 4}, "give no layer a window"),
+        ("gemma3_text", {"text_config": {"sliding_window": 4}}, "out of 'text_config'"),
         ("llama", ["rope_theta"], "must map keys"),
     ],
 )
 def test_an_override_with_no_effect_is_refused(config_of, model_type, overrides, message):
     with pytest.raises(rj.InputError, match=message):
         config_of(model_type, overrides)
+
+
+def test_window_overrides_outdate_the_listed_kinds_of_layer(config_of):
+    window = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+    assert config_of("qwen2", window, layer_types=["full_attention"] * 2) == config_of("qwen2", **window)
+
+
+def test_overrides_may_hold_numpy_numbers(config_of):
+    assert config_of("mistral", {"sliding_window": np.int64(4)}).window == 4
+
+
+def test_tying_a_model_with_its_own_head_is_refused(edited_folder, edited_gguf):
+    for source in (edited_gguf(), edited_folder()):
+        with pytest.raises(rj.RealizarError, match=r"output\.weight|head of its own"):
+            rj.load(source, overrides={"tie_word_embeddings": True})
+
+
+@pytest.mark.parametrize(
+    "metadata", [{"llama.expert_shared_feed_forward_length": 0}, {"llama.tensor_data_layout": "Meta AI original pth"}]
+)
+def test_gguf_keys_with_no_effect_are_accepted(edited_gguf, metadata):
+    assert rj.load(edited_gguf(metadata)).config == rj.load(edited_gguf()).config
+
+
+def test_an_override_of_none_removes_an_unknown_gguf_key(edited_gguf):
+    expected, path = rj.load(edited_gguf()).config, edited_gguf({"llama.novelty": 3})
+    with pytest.raises(rj.UnsupportedError, match="novelty"):
+        rj.load(path)
+    assert rj.load(path, overrides={"llama.novelty": None}).config == expected

@@ -149,8 +149,6 @@ def test_the_split_rule_is_known_by_its_content(smol):
 
 
 def test_what_gguf_cannot_hold_is_refused_by_name_and_still_saves_as_a_folder(tmp_path):
-    stripping = byte_level()
-    stripping.add_tokens([tokenizers.AddedToken("<mask>", lstrip=True)])
     never_merged = tokenizers.models.BPE({"a": 0, "b": 1, "ab": 2}, [], byte_fallback=True)
     two_in_front = processors.TemplateProcessing("b c $A", special_tokens=[("b", 1), ("c", 2)])
     for cause, backend in {
@@ -162,9 +160,20 @@ def test_what_gguf_cannot_hold_is_refused_by_name_and_still_saves_as_a_folder(tm
         "Unigram": byte_level(model=tokenizers.models.Unigram([("a", 0.0), ("b", 0.0)], 0)),
         "neither byte-level nor": byte_level(pre_tokenizer=None),
         "never make the token 'ab'": byte_level(model=never_merged, pre_tokenizer=None),
-        "lstrip on the token '<mask>'": stripping,
     }.items():
         tokenizer = Tokenizer(backend)
         with pytest.raises(UnsupportedError, match=cause):
             gguf_metadata(tokenizer, 8)
         assert via_folder(tokenizer, tmp_path).encode("ab a") == backend.encode("ab a").ids
+
+
+@pytest.mark.parametrize("flag", ["lstrip", "rstrip", "single_word"])
+def test_how_an_added_token_meets_its_neighbours_survives_gguf_and_apr(flag):
+    backend = byte_level()
+    backend.add_tokens([tokenizers.AddedToken("cab", normalized=False, **{flag: True})])
+    tokenizer, size, text = Tokenizer(backend), backend.get_vocab_size(), "a cab acab b"
+    for loaded in (
+        tokenizer_from_gguf(gguf_metadata(tokenizer, size)),
+        tokenizer_from_apr(apr_metadata(tokenizer, size)),
+    ):
+        assert loaded.encode(text) == backend.encode(text).ids

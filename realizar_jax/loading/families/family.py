@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from realizar_jax.loading.families import usual
 from realizar_jax.loading.fields import Fields
@@ -50,8 +50,8 @@ class Family:
     """Matches the tensors of parts that the text model does not use, such as a vision tower."""
 
     gguf: Layout = usual.GGUF
-    gguf_marked_by: str | None = None
-    """For families that share an architecture: the field of `Config` that only this one has."""
+    gguf_marked_by: Literal["experts", "window"] | None = None
+    """For families that share an architecture: whether this is the one with "experts" or with a "window"."""
     gguf_assumes: Callable[[Settings], Settings] = lambda settings: {}
     """What llama.cpp takes for the settings that a GGUF does not store."""
     gguf_extras: Callable[[Config], dict[str, Any]] = lambda config: {}

@@ -1,13 +1,14 @@
 """A GGUF file that llama.cpp runs, and that loads here as the very same model."""
 
 import json
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from realizar_jax.errors import RealizarError, UnsupportedError
+from realizar_jax.errors import UnsupportedError
 from realizar_jax.formats.ggml_types import GGML_IDS
 from realizar_jax.formats.gguf import write_gguf
 from realizar_jax.formats.tensor import PendingTensor
@@ -18,6 +19,7 @@ from realizar_jax.loading.own_settings import OWN_KEY, write_own
 from realizar_jax.loading.saving.tensors import pending_tensors
 from realizar_jax.loading.settings import settings_of
 from realizar_jax.loading.weights import Weights
+from realizar_jax.model.config import Config
 from realizar_jax.text.to_gguf import gguf_metadata
 from realizar_jax.text.tokenizer import Tokenizer
 from realizar_jax.weights.recipes import file_type
@@ -43,17 +45,24 @@ def gguf_writer(
     def read_back() -> Any:
         return gguf_config(metadata, "the new file", config.vocab_size, [tensor.name for tensor in tensors], divisors)
 
-    wanted = settings_of(config)
-    try:
-        found = settings_of(read_back())
-    except RealizarError:  # Only our own key makes sense of the rest, as when some layers have no experts.
-        found = {}
+    as_stored = read_back()
+    wanted, found = settings_of(config), settings_of(as_stored)
     lost = {key: wanted.get(key) for key in (*wanted, *found) if key not in found or wanted.get(key) != found[key]}
     if lost:
         metadata[OWN_KEY] = json.dumps(write_own(lost))
     if read_back() != config:
         raise UnsupportedError(f"GGUF cannot express this {config.family} config; save it as SafeTensors")
+    if unseen := _unseen_by_llamacpp(config, as_stored, has_divisors=bool(divisors)):
+        warnings.warn(f"llama.cpp will not run this file as the same model: it misses the {unseen}", stacklevel=1)
     tensors += [
         PendingTensor(name, "F32", values.shape, partial(np.asarray, values)) for name, values in divisors.items()
     ]
     return lambda file: write_gguf(file, metadata, tensors)
+
+
+def _unseen_by_llamacpp(config: Config, as_stored: Config, *, has_divisors: bool) -> str:
+    """The lost fields that change the maths. Divisors say all that their scaling did, in other words."""
+    harmless = {"family", "eos_tokens", "layer_kinds", *(("rope_scaling",) if has_divisors else ())}
+    return ", ".join(
+        name for name, value in vars(config).items() if name not in harmless and value != vars(as_stored)[name]
+    )
