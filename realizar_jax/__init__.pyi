@@ -1,9 +1,12 @@
 from .errors import FileError, InputError, NumericalError, RealizarError, UnsupportedError
+from .generation.ahead import use_compile_cache, warmup
 from .generation.completion import Stream, complete, stream
 from .generation.generate import generate
+from .generation.prefix import PrefixCache
 from .generation.results import Completion, Finish, Generation, Stats
-from .generation.sampler import Sampler
+from .generation.sampler import Processor, Sampler
 from .generation.sampling import sample
+from .generation.scoring import score_continuations
 from .generation.steps import decode_step, prefill
 from .loading import families
 from .loading.api import load, load_tokenizer
@@ -31,6 +34,8 @@ __all__ = [
     "NumericalError",
     "Output",
     "PackedArray",
+    "PrefixCache",
+    "Processor",
     "RealizarError",
     "Sampler",
     "Stats",
@@ -55,5 +60,8 @@ __all__ = [
     "sample",
     "save",
     "score",
+    "score_continuations",
     "stream",
+    "use_compile_cache",
+    "warmup",
 ]

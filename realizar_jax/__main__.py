@@ -12,7 +12,9 @@ def start() -> None:
     if usual is signal.default_int_handler:
         signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
     from realizar_jax.cli import main
+    from realizar_jax.generation.ahead import use_compile_cache
 
+    use_compile_cache()
     signal.signal(signal.SIGINT, usual)
     try:
         main()

@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -17,6 +18,20 @@ def shared_data():
     if not folder:
         pytest.skip("REALIZAR_TEST_DATA does not name the folder of outside test data")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def twins(tmp_path_factory):
+    """Gives one of `tiny_models.VARIANTS` in exact precision, and the same in transformers."""
+    import realizar_jax as rj
+    from tests.tiny_models import save_tiny
+
+    @functools.cache
+    def make(variant, **options):
+        reference = save_tiny(folder := tmp_path_factory.mktemp("twins"), variant, **options)
+        return rj.load(folder, precision="exact"), reference
+
+    return make
 
 
 @pytest.fixture(scope="session")

@@ -10,88 +10,57 @@ import typer
 
 import realizar_jax as rj
 from realizar_jax.cli import options
+from realizar_jax.cli.answering import Answering, with_answering
 from realizar_jax.cli.output import format_kernels, note, write, write_json
-from realizar_jax.generation.completion import Stream
 
-_DEFAULT_NEW_TOKENS = 512
 _CUT_SHORT = {
     rj.Finish.LENGTH: "The answer was cut at the limit: raise --max-new-tokens for more.",
     rj.Finish.CONTEXT_FULL: "The answer was cut: the model's context is full.",
 }
 
 
+@with_answering
 def run(
     source: options.Source,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="A question, a text for --raw, or - for stdin.")],
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
-    system: options.System = None,
-    max_new_tokens: options.MaxNewTokens = _DEFAULT_NEW_TOKENS,
-    temperature: options.Temperature = None,
-    top_k: options.TopK = 0,
-    top_p: options.TopP = 1.0,
-    seed: options.Seed = None,
-    stop: options.Stop = None,
-    precision: options.Precision = "fast",
-    kernels: options.Kernels = "auto",
-    device: options.Device = None,
-    override: options.Override = None,
     as_json: options.AsJson = False,
+    *,
+    answering: Answering,
 ) -> None:
     """Answer one prompt."""
     if prompt == "-":
         prompt = sys.stdin.read().removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
     if not prompt:
         raise rj.InputError("the prompt is empty")
-    sampler, overrides = _sampler(temperature, top_k, top_p), options.parse_overrides(override)
-    tokenizer = rj.load_tokenizer(source)
+    tokenizer = _tokenizer(source)
     as_chat = tokenizer.chat_template is not None and not raw
-    if system is not None and not as_chat:
+    if answering.opening and not as_chat:
         raise rj.InputError(f"--system needs a chat template, and {'--raw turns it off' if raw else 'there is none'}")
-    model = rj.load(source, precision=precision, kernels=kernels, device=device, overrides=overrides)
-    request = [*_opening(system), {"role": "user", "content": prompt}] if as_chat else prompt
-    pieces = rj.stream(
-        model, tokenizer, request, max_new_tokens=max_new_tokens, stop=stop or (), seed=seed, sampler=sampler
-    )
+    answer = answering.load(source, tokenizer)
+    pieces = answer([*answering.opening, {"role": "user", "content": prompt}] if as_chat else prompt)
     if as_json:
-        for _ in pieces:
-            pass
-        write_json(_as_report(pieces.result))
+        write_json(_as_report(pieces.wait()))
     else:
         completion = _show(pieces)
         _note_machine(completion.stats)
         _note_outcome(completion)
 
 
-def chat(
-    source: options.Source,
-    system: options.System = None,
-    max_new_tokens: options.MaxNewTokens = _DEFAULT_NEW_TOKENS,
-    temperature: options.Temperature = None,
-    top_k: options.TopK = 0,
-    top_p: options.TopP = 1.0,
-    seed: options.Seed = None,
-    stop: options.Stop = None,
-    precision: options.Precision = "fast",
-    kernels: options.Kernels = "auto",
-    device: options.Device = None,
-    override: options.Override = None,
-) -> None:
+@with_answering
+def chat(source: options.Source, *, answering: Answering) -> None:
     """Hold a conversation, one line of input a turn."""
-    sampler, overrides = _sampler(temperature, top_k, top_p), options.parse_overrides(override)
-    tokenizer = rj.load_tokenizer(source)
+    tokenizer = _tokenizer(source)
     if tokenizer.chat_template is None:
         raise rj.InputError(f"{source} has no chat template: use `run` to continue plain text")
-    model = rj.load(source, precision=precision, kernels=kernels, device=device, overrides=overrides)
+    answer, earlier = answering.load(source, tokenizer), rj.PrefixCache()
     interactive = sys.stdin.isatty()
     if interactive:
         note("Ctrl-C stops an answer, and Ctrl-D ends the chat.")
     turns: list[dict[str, str]] = []
     for line in _lines(interactive):
         question = {"role": "user", "content": line}
-        messages = [*_opening(system), *turns, question]
-        pieces = rj.stream(
-            model, tokenizer, messages, max_new_tokens=max_new_tokens, stop=stop or (), seed=seed, sampler=sampler
-        )
+        pieces = answer([*answering.opening, *turns, question], cache=earlier)
         try:
             completion = _show(pieces)
         except KeyboardInterrupt:
@@ -105,14 +74,13 @@ def chat(
         turns += [question, {"role": "assistant", "content": completion.text}]
 
 
-def _sampler(temperature: float | None, top_k: int, top_p: float) -> rj.Sampler | None:
-    if not temperature and (top_k, top_p) == (0, 1):
-        return None
-    return rj.Sampler(temperature=1.0 if temperature is None else temperature, top_k=top_k, top_p=top_p)
-
-
-def _opening(system: str | None) -> list[dict[str, str]]:
-    return [] if system is None else [{"role": "system", "content": system}]
+def _tokenizer(source: str) -> rj.Tokenizer:
+    try:
+        return rj.load_tokenizer(source)
+    except rj.FileError as error:
+        if reason := rj.describe(source).reason:  # That the model cannot run at all says more.
+            raise rj.UnsupportedError(reason) from error
+        raise
 
 
 def _lines(interactive: bool) -> Iterator[str]:
@@ -129,7 +97,7 @@ def _lines(interactive: bool) -> Iterator[str]:
         write("\n")
 
 
-def _show(pieces: Stream) -> rj.Completion:
+def _show(pieces: rj.Stream) -> rj.Completion:
     """Write the answer as it comes, and end its line however it ends."""
     try:
         for piece in pieces:
@@ -155,6 +123,7 @@ def _note_outcome(completion: rj.Completion) -> None:
     note(
         f"prefill: {stats.prompt_tokens} tokens, {stats.prefill_rate:.1f} tokens/s"
         f" | decode: {stats.new_tokens} tokens, {stats.decode_rate:.1f} tokens/s"
+        + (f" | guesses: {stats.accepted_tokens} right of {stats.guessed_tokens}" if stats.guessed_tokens else "")
         + (f" | compiling: {stats.compile_seconds:.1f} s" if stats.compile_seconds else "")
         + ("" if completion.seed is None else f" | seed: {completion.seed}")
     )

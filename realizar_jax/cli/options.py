@@ -21,14 +21,6 @@ Override = Annotated[
 ]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
-System = Annotated[str | None, Option(help="A system message.")]
-MaxNewTokens = Annotated[int, Option(min=1, help="The most tokens in an answer.")]
-Temperature = Annotated[float | None, Option(help="0 is greedy, the default; with --top-k or --top-p it is 1.")]
-TopK = Annotated[int, Option(help="Draw among this many tokens. 0 is all.")]
-TopP = Annotated[float, Option(help="Draw among the fewest tokens that hold this share of the probability.")]
-Seed = Annotated[int | None, Option(help="Repeats a draw. By default, one is chosen and reported.")]
-Stop = Annotated[list[str] | None, Option(help="End the answer before this text. May be repeated.")]
-
 
 def pairs(option: str, texts: list[str] | None) -> Iterator[tuple[str, str]]:
     for text in texts or ():

@@ -1,21 +1,31 @@
 """Text in, text out."""
 
 import contextlib
+import functools
+import inspect
 import numbers
 import secrets
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from realizar_jax.errors import InputError
 from realizar_jax.generation.driver import Driver
+from realizar_jax.generation.grammar import Constraint
+from realizar_jax.generation.pace import pace_of
+from realizar_jax.generation.prefix import PrefixCache
+from realizar_jax.generation.prompts import as_ragged
 from realizar_jax.generation.request import make_request
 from realizar_jax.generation.results import Completion, Finish
+from realizar_jax.generation.row_text import RowText
 from realizar_jax.generation.sampler import Sampler
-from realizar_jax.generation.stops import StopFilter, as_stops
-from realizar_jax.model.model import Model
+from realizar_jax.generation.stops import as_stops
+from realizar_jax.model.cache import Cache
+from realizar_jax.model.model import Model, check_model
+from realizar_jax.model.values import as_count, is_traced, under_jit
 from realizar_jax.text.tokenizer import Messages, Tokenizer
 
 Prompt = str | Messages
@@ -24,138 +34,160 @@ _SEEDS = 2**63
 _SEED_STRIDE = 0x9E3779B9  # Between rows. Large, so that batches with nearby seeds share no draws.
 
 
-def complete(
-    model: Model,
-    tokenizer: Tokenizer,
-    prompt: Prompt | Sequence[Prompt],
-    *,
-    max_new_tokens: int = 256,
-    stop: str | Iterable[str] = (),
-    seed: int | None = None,
-    sampler: Sampler | None = None,
-    eos: Any = None,
-    chat_options: Mapping[str, Any] | None = None,
-) -> Any:
-    """The `Completion` of a string or of chat messages. A list of those runs as one batch and gives a list.
-
-    The text ends before the first `stop` string. No `sampler` is greedy; with one and no `seed`, a seed is drawn.
-    `chat_options`, such as `{"enable_thinking": False}`, go to the chat template.
-    """
-    pieces = Stream(
-        model, tokenizer, prompt, max_new_tokens, stop, seed, sampler, eos, chat_options or {}, streaming=False
-    )
-    for _ in pieces:
-        pass
-    return pieces.result
-
-
 def stream(
     model: Model,
     tokenizer: Tokenizer,
     prompt: Prompt | Sequence[Prompt],
     *,
-    max_new_tokens: int = 256,
+    max_new_tokens: int | Sequence[int] = 256,
     stop: str | Iterable[str] = (),
     seed: int | None = None,
     sampler: Sampler | None = None,
     eos: Any = None,
     chat_options: Mapping[str, Any] | None = None,
+    json_schema: str | Mapping[str, Any] | None = None,
+    regex: str | None = None,
+    grammar: str | None = None,
+    cache: Cache | PrefixCache | None = None,
+    draft: str | Model | None = None,
+    samples: int | None = None,
+    top_logprobs: int = 0,
+    slots: int | None = None,
+    cache_dtype: DTypeLike | None = None,
 ) -> "Stream":
-    """`complete`, as an iterator of pieces of text. For a list of prompts it gives `(index, piece)` pairs."""
-    return Stream(
-        model, tokenizer, prompt, max_new_tokens, stop, seed, sampler, eos, chat_options or {}, streaming=True
+    """The text after a string or chat messages, piece by piece. For a list, or samples, it gives `(row, piece)`.
+
+    Args:
+        stop: The text ends before the first of these.
+        seed: For a `sampler` that draws. By default, one is chosen and reported.
+        chat_options: For the chat template, such as `{"enable_thinking": False}`.
+        json_schema, regex, grammar: What the text must match. A grammar is in Lark's syntax or GBNF.
+        cache: A `PrefixCache`, which reuses what this prompt shares with the last, or a `Cache` as in `generate`.
+
+    The other arguments are those of `generate`.
+    """
+    check_model(model)
+    if under_jit() or is_traced(model, sampler, cache, draft):
+        raise InputError(
+            "complete and stream need the host, for text, stop strings and grammars: under jit use generate"
+        )
+    if not isinstance(tokenizer, Tokenizer):
+        raise InputError(f"a Tokenizer is needed, as `load_tokenizer` gives, not {type(tokenizer).__name__}")
+    one_prompt = isinstance(prompt, str) or _is_chat(prompt) or not isinstance(prompt, list | tuple)
+    texts = [_encode(tokenizer, one, chat_options or {}) for one in ([prompt] if one_prompt else prompt)]
+    prompts, stops = as_ragged(texts, None, model.config.vocab_size), as_stops(stop)
+    each = 1 if samples is None else as_count("samples", samples)
+    seeds = _row_seeds(seed, len(prompts) * each)
+    request_for = functools.partial(
+        make_request,
+        model,
+        max_new_tokens=max_new_tokens,
+        sampler=sampler,
+        key=None if sampler is None else _keys(seeds),
+        eos=eos,
+        draft=draft,
+        samples=each,
+        top_logprobs=top_logprobs,
+        slots=slots,
+        usual_slots=pace_of(model.device.platform).slots,
     )
+    prefixes, checkpoint = cache if isinstance(cache, PrefixCache) else None, None
+    earlier = None if isinstance(cache, PrefixCache) else cache
+    request = request_for(np.array(list(map(len, prompts)), int), cache=earlier, dtype=cache_dtype)
+    if prefixes:
+        if request.rows != 1:
+            raise InputError(f"a PrefixCache serves one row at a time, not {request.rows}")
+        if resumed := prefixes.resume(model, prompts[0], request.most_new_tokens, cache_dtype):
+            prompts = [prompts[0][resumed.position.item() :]]
+            request = request_for(np.array([len(prompts[0])]), cache=resumed)
+        checkpoint = prefixes.checkpoint(model, len(prompts[0]))
+
+    shapes = {"json_schema": json_schema, "regex": regex, "grammar": grammar}
+    given = [(kind, source) for kind, source in shapes.items() if source is not None]
+    if given and (len(given) > 1 or draft is not None):
+        raise InputError("only one of json_schema, regex, grammar and draft can be given")
+    constraint = (
+        Constraint(*given[0], tokenizer, model.config.vocab_size, request.rules.eos) if given and prompts else None
+    )
+    driver = Driver(request, prompts, None if constraint is None else constraint.allowed, checkpoint)
+    rows = [RowText(tokenizer, ids, stops) for ids in texts for _ in range(each)]
+
+    def conclude() -> Any:
+        if prefixes:
+            prefixes.keep(model, driver.cache, driver.checkpoint)
+        stats = driver.stats(sum(len(row.tokens) for row in rows))
+        results = [
+            row.completion(stats, None if sampler is None else seed) for row, seed in zip(rows, seeds, strict=True)
+        ]
+        return results[0] if one_prompt and samples is None else results
+
+    return Stream(functools.partial(_write, driver, rows, constraint, conclude), one_prompt and samples is None)
+
+
+def complete(model: Model, tokenizer: Tokenizer, prompt: Prompt | Sequence[Prompt], **options: Any) -> Any:
+    """The `Completion` of a string or of chat messages. A list, or samples, give a list. `stream` has the options."""
+    return stream(model, tokenizer, prompt, **options).wait()
+
+
+vars(complete)["__signature__"] = inspect.signature(stream).replace(return_annotation=Completion | list[Completion])
 
 
 class Stream:
-    """Pieces of text as they are generated. Once it is spent, `result` is what `complete` would have given."""
+    """Pieces of text as they are generated."""
 
-    def __init__(
-        self,
-        model: Model,
-        tokenizer: Tokenizer,
-        prompt: Any,
-        max_new_tokens: int,
-        stop: str | Iterable[str],
-        seed: int | None,
-        sampler: Sampler | None,
-        eos: Any,
-        chat_options: Mapping[str, Any],
-        *,
-        streaming: bool,
-    ) -> None:
-        self._single = isinstance(prompt, str) or _is_chat(prompt) or not isinstance(prompt, Sequence) or not prompt
-        prompts = [_encode(tokenizer, one, chat_options) for one in ([prompt] if self._single else prompt)]
-        seeds, stops = _row_seeds(seed, len(prompts)), as_stops(stop)
-        key = None if sampler is None else _keys(seeds)
-        request = make_request(model, prompts, max_new_tokens=max_new_tokens, sampler=sampler, key=key, eos=eos)
-        texts = [_RowText(tokenizer, ids, stops) for ids in prompts]
-        self._completions: list[Completion] = []
-        reported = [None if sampler is None else seed for seed in seeds]
-        self._pieces = _write(Driver(request), texts, reported, streaming, self._completions)
+    def __init__(self, write: Callable[[bool], Generator[tuple[int, str], None, Any]], single: bool) -> None:
+        self._write: Any = write
+        self._pieces: Any = None
+        self._single = single
+        self.result: Any = None
+        """What `complete` would have given, once the last piece has been read."""
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        row, piece = next(self._pieces)
+        row, piece = self._next(streaming=True)
         return piece if self._single else (row, piece)
+
+    def wait(self) -> Any:
+        """Skip the pieces that are left, and give the result."""
+        with contextlib.suppress(StopIteration):
+            while True:
+                self._next(streaming=False)
+        return self.result
 
     def close(self) -> None:
         """Give up early, and free the cache."""
-        self._pieces.close()
+        if self._pieces is not None:
+            self._pieces.close()
+        self._write = self._pieces = None
 
-    @property
-    def result(self) -> Any:
-        """None until the last piece has been read."""
-        if not self._completions:
-            return None
-        return self._completions[0] if self._single else self._completions
-
-
-class _RowText:
-    """One row's tokens, and the text that they have made certain."""
-
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], stops: tuple[str, ...]) -> None:
-        self._decoder, self._filter = tokenizer.stream_decoder(prompt), StopFilter(stops)
-        self.tokens: list[int] = []
-        self.pieces: list[str] = []
-        self.finish = Finish.RUNNING
-
-    def extend(self, tokens: list[int], finish: Finish) -> str:
-        """The text that these tokens add. `finish` is how the row stands after the last of them."""
-        before = len(self.pieces)
-        for count, token in enumerate(tokens, 1):
-            if self.finish == Finish.RUNNING:
-                self._push(token, finish if count == len(tokens) else Finish.RUNNING)
-        return "".join(self.pieces[before:])
-
-    def _push(self, token: int, finish: Finish) -> None:
-        last = finish != Finish.RUNNING
-        text = "" if finish == Finish.END_TOKEN else self._decoder.push(token)
-        self.tokens.append(token)
-        self.pieces.append(self._filter.push(text + self._decoder.flush() if last else text, last=last))
-        self.finish = Finish.STOP_STRING if self._filter.stopped else finish
+    def _next(self, *, streaming: bool) -> tuple[int, str]:
+        if self._write is not None:
+            self._write, self._pieces = None, self._write(streaming)
+        if self._pieces is None:
+            raise StopIteration
+        try:
+            return next(self._pieces)
+        except StopIteration as end:
+            self.result, self._pieces = end.value, None
+            raise
 
 
 def _write(
-    driver: Driver, texts: list[_RowText], seeds: list[int | None], streaming: bool, completions: list[Completion]
-) -> Generator[tuple[int, str], None, None]:
-    """Gives each piece of text with its row, and fills `completions` at the end."""
+    driver: Driver, rows: list[RowText], constraint: Constraint | None, conclude: Callable[[], Any], streaming: bool
+) -> Generator[tuple[int, str], None, Any]:
     with contextlib.closing(driver.pieces(streaming=streaming)) as pieces:
         for piece in pieces:
-            for row, (text, tokens) in enumerate(zip(texts, piece.tokens, strict=True)):
-                if text.finish != Finish.RUNNING:
-                    continue
-                if added := text.extend(tokens[tokens >= 0].tolist(), Finish(piece.finish[row])):
-                    yield row, added
-                if text.finish == Finish.STOP_STRING:
-                    driver.stop(row)
-            if all(text.finish != Finish.RUNNING for text in texts):
-                break
-    stats = driver.stats(sum(len(text.tokens) for text in texts))
-    for text, seed in zip(texts, seeds, strict=True):
-        completions.append(Completion("".join(text.pieces), text.tokens, text.finish, stats, seed))
+            row = rows[piece.row]
+            added = row.extend(piece.choices, piece.finish)
+            if row.finish == Finish.STOP_STRING:
+                driver.stop(piece.row)
+            if constraint is not None:
+                constraint.take(piece.row, piece.choices.tokens.tolist(), last=row.finish != Finish.RUNNING)
+            if added:
+                yield piece.row, added
+    return conclude()
 
 
 def _is_chat(prompt: Any) -> bool:
@@ -181,5 +213,5 @@ def _row_seeds(seed: Any, rows: int) -> list[int]:
 
 def _keys(seeds: list[int]) -> jax.Array:
     """What `jax.random.key` gives, but with all 64 bits whatever JAX's settings, and with nothing to compile."""
-    words = jax.device_put(np.array([divmod(seed, 2**32) for seed in seeds], np.uint32))
+    words = jax.device_put(np.array([divmod(seed, 2**32) for seed in seeds], np.uint32).reshape(-1, 2))
     return jax.random.wrap_key_data(words, impl="threefry2x32")

@@ -1,79 +1,127 @@
 """Token ids in, token ids out."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from realizar_jax.generation.driver import Driver, pace_of
-from realizar_jax.generation.loop import Rules, advance, begin
-from realizar_jax.generation.request import Request, make_request
+from realizar_jax.errors import InputError
+from realizar_jax.generation.choosing import Choices, Reading, Rules, begin
+from realizar_jax.generation.drafts import Draft, Guesser
+from realizar_jax.generation.driver import Driver
+from realizar_jax.generation.loop import State, advance
+from realizar_jax.generation.pace import pace_of
+from realizar_jax.generation.prompts import as_padded, as_ragged, is_empty
+from realizar_jax.generation.request import Request, make_request, new_cache
 from realizar_jax.generation.results import Generation
 from realizar_jax.generation.sampler import Sampler
-from realizar_jax.generation.steps import prefill
-from realizar_jax.model.cache import Cache, init_cache
-from realizar_jax.model.inputs import is_traced
-from realizar_jax.model.model import Model
+from realizar_jax.generation.steps import read_prompts
+from realizar_jax.model.cache import Cache
+from realizar_jax.model.model import Model, check_model
+from realizar_jax.model.values import is_traced, under_jit
 
 
 def generate(
     model: Model,
     prompts: Any,
     *,
-    max_new_tokens: int,
+    max_new_tokens: int | Sequence[int],
     sampler: Sampler | None = None,
     key: Any = None,
     cache: Cache | None = None,
     eos: Any = None,
     mask: Any = None,
+    draft: str | Model | None = None,
+    samples: int = 1,
+    top_logprobs: int = 0,
+    slots: int | None = None,
+    cache_dtype: DTypeLike | None = None,
 ) -> Generation:
     """Continue each prompt until an end token, `max_new_tokens` or a full context. Works under jit and vmap.
 
     Args:
-        prompts: lists of ids of any lengths, or an array `[batch, tokens]`.
+        prompts: Lists of ids of any lengths, or an array `[batch, tokens]`.
+        max_new_tokens: One limit, or one for each prompt.
         sampler: None is greedy.
-        key: one key, or one for each row, for a sampler that draws.
-        cache: what comes before the prompts. It stays valid. By default, an empty one that is long enough.
-        eos: the end tokens. None is the model's own, and `()` is none.
-        mask: true on the real tokens of an array that is padded, on either side.
+        key: One key, or one for each prompt, for a sampler that draws.
+        cache: What comes before the prompts. It stays valid. By default, an empty one that is long enough.
+        eos: The end tokens, or a collection of them for each prompt. None is the model's own, and `()` is none.
+        mask: True on the real tokens of an array that is padded, on either side.
+        draft: "lookup" or a smaller model, to guess tokens ahead. It changes the speed and not the result.
+        samples: How many rows each prompt gets, side by side. The prompt is read once.
+        top_logprobs: How many of the model's likeliest tokens to report at each step.
+        slots: How many rows run at once. By default, 32 of a list, and all of an array or a `cache`.
+        cache_dtype: For the default cache.
     """
-    request = make_request(
-        model, prompts, max_new_tokens=max_new_tokens, sampler=sampler, key=key, cache=cache, eos=eos, mask=mask
+    check_model(model)
+    request_for = functools.partial(
+        make_request,
+        model,
+        max_new_tokens=max_new_tokens,
+        sampler=sampler,
+        key=key,
+        eos=eos,
+        cache=cache,
+        dtype=cache_dtype,
+        draft=draft,
+        samples=samples,
+        top_logprobs=top_logprobs,
+        slots=slots,
     )
-    # Inside jit even a constant becomes a tracer, which catches a call whose arguments are all closed over.
-    if is_traced(request, jax.device_put(request.rules.context)):
-        cache = cache or init_cache(model, len(request.tokens), request.cache_length)
-        return _in_one_program(model, request.tokens, request.mask, cache, request.rules, request.max_new_tokens)
-    return _from_the_host(request)
+    if not (under_jit() or is_traced(model, prompts, mask, max_new_tokens, sampler, key, cache, eos, draft)):
+        rows = as_ragged(prompts, mask, model.config.vocab_size)
+        usual = pace_of(model.device.platform).slots if isinstance(prompts, Sequence) else None
+        return _from_the_host(request_for(np.array(list(map(len, rows)), int), usual_slots=usual), rows)
+
+    if slots is not None:
+        raise InputError("slots= needs the host, to refill them: call generate outside jit and vmap")
+    if is_empty(prompts):
+        request = request_for(np.zeros(0, int))
+        blank, none = Choices.blank(0, request.most_new_tokens, request.rules.top), jnp.zeros(0, jnp.int32)
+        return Generation(**blank._asdict(), lengths=none, finish=none, cache=None)
+    tokens, mask = as_padded(prompts, mask, model.config.vocab_size)
+    request = request_for(mask.sum(-1), widest=tokens.shape[1])
+    cache = cache or new_cache(model, request.needed, length=request.cache_length, dtype=request.cache_dtype)
+    return _in_one_program(model, request.draft, tokens, mask, cache, request.rules, request.most_new_tokens)
 
 
-def _from_the_host(request: Request) -> Generation:
-    driver = Driver(request)
-    pieces = list(driver.pieces())
-    tokens, logprobs = np.hstack([piece.tokens for piece in pieces]), np.hstack([piece.logprobs for piece in pieces])
-    lengths = (tokens >= 0).sum(-1, dtype=np.int32)
-    unused = ((0, 0), (0, request.max_new_tokens - tokens.shape[1]))
-    place = functools.partial(jax.device_put, device=request.model.device)
+def _from_the_host(request: Request, prompts: list[np.ndarray]) -> Generation:
+    driver = Driver(request, prompts)
+    choices = Choices.blank(request.rows, request.most_new_tokens, request.rules.top, np)
+    lengths, finish = np.zeros((2, request.rows), np.int32)
+    for piece in driver.pieces():
+        start = lengths[piece.row]
+        for whole, part in zip(choices, piece.choices, strict=True):
+            whole[piece.row, start : start + len(part)] = part
+        lengths[piece.row], finish[piece.row] = start + len(piece.choices.tokens), piece.finish
+    arrays = jax.device_put({**choices._asdict(), "lengths": lengths, "finish": finish}, request.model.device)
     return Generation(
-        tokens=place(np.pad(tokens, unused, constant_values=-1)),
-        logprobs=place(np.pad(logprobs, unused)),
-        lengths=place(lengths),
-        finish=place(pieces[-1].finish),
-        cache=driver.cache,
-        stats=driver.stats(int(lengths.sum())),
+        **arrays, cache=driver.cache, state=driver.processor_state, stats=driver.stats(int(lengths.sum()))
     )
 
 
-@functools.partial(jax.jit, static_argnames="max_new_tokens")
+@functools.partial(jax.jit, static_argnames="most_new_tokens")
 def _in_one_program(
-    model: Model, prompts: jax.Array, mask: jax.Array, cache: Cache, rules: Rules, max_new_tokens: int
+    model: Model,
+    draft: Draft | None,
+    prompts: jax.Array,
+    mask: jax.Array,
+    cache: Cache,
+    rules: Rules,
+    most_new_tokens: int,
 ) -> Generation:
-    logits, cache = prefill(model, prompts, cache, mask=mask, chunk=pace_of(jax.default_backend()).chunks[-1])
-    rows = begin(logits, cache.position, rules)
-    tokens, logprobs = rows.token[:, None], rows.logprob[:, None]
-    if steps := max_new_tokens - 1:
-        cache, rows, more_tokens, more_logprobs = advance(model, cache, rows, rules, jnp.int32(steps), width=steps)
-        tokens, logprobs = jnp.hstack([tokens, more_tokens]), jnp.hstack([logprobs, more_logprobs])
-    return Generation(tokens, logprobs, rows.lengths, rows.finish, cache)
+    hidden, cache = read_prompts(model, prompts, mask, cache, pace_of(jax.default_backend()).chunk(*prompts.shape))
+    reading, samples = Reading.of(hidden, cache, model.config), len(rules.row) // len(prompts)
+    if samples > 1:
+        reading, cache = jax.tree.map(lambda array: jnp.repeat(array, samples, 0), (reading, cache))
+    rows, choices = begin(model, reading, rules)
+    state = State(cache, rows, None if draft is None else Guesser.start(draft, cache))
+    if steps := most_new_tokens - 1:
+        state, progress = advance(model, draft, state, rules, jnp.int32(steps), width=steps)
+        choices = jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), choices, progress.choices)
+    rows, kept = state.rows, state.rows.past and state.rows.past.state
+    return Generation(**choices._asdict(), lengths=rows.lengths, finish=rows.finish, cache=state.cache, state=kept)

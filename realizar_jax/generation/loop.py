@@ -1,99 +1,146 @@
-"""The pure core: choose each row's first token, then run decode steps. Rows that have ended are masked."""
+"""The pure core: decode steps for a batch of rows. Those that have ended are masked."""
 
-from dataclasses import dataclass
-from typing import Any
+import functools
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float32, Int32
 
-from realizar_jax.generation.results import Finish
-from realizar_jax.generation.sampler import Draw
-from realizar_jax.generation.sampling import Logits, choose, shift
+from realizar_jax.generation import drafts
+from realizar_jax.generation.choosing import Choices, Reading, Rows, Rules, begin, extend
+from realizar_jax.generation.drafts import Draft, Guesser
+from realizar_jax.generation.rows import any_row
 from realizar_jax.generation.steps import decode_step
 from realizar_jax.model.cache import Cache
+from realizar_jax.model.forward import forward
 from realizar_jax.model.model import Model
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Rules:
-    """How rows choose and when they end. All of it is traced."""
-
-    draw: Draw | None
-    eos: Any
-    """End tokens, padded with -1."""
-    max_new_tokens: Any
-    """One for each row."""
-    context: Any
-    """The most tokens that a row's cache may hold."""
+class State:
+    cache: Cache
+    rows: Rows
+    guesser: Guesser | None
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
-class Rows:
-    token: Int32[Array, " batch"]
-    """Just chosen, and not in the cache yet. -1 if the row had already ended."""
-    logprob: Float32[Array, " batch"]
-    lengths: Int32[Array, " batch"]
-    finish: Int32[Array, " batch"]
+class Progress(NamedTuple):
+    """What one call added, and how the rows stand after it."""
+
+    choices: Choices
+    finish: Any
+    guessed: Any = 0
+    accepted: Any = 0
 
 
-def begin(logits: Logits, position: jax.Array, rules: Rules) -> Rows:
-    """The first token of each row, from the logits that follow its prompt."""
-    logits = jnp.where((position <= rules.context)[:, None], logits, jnp.nan)
-    return _extend(jnp.zeros_like(position), jnp.full_like(position, Finish.RUNNING), logits, position, rules)
+class _Taken(NamedTuple):
+    """The rows, and their tokens since the call began at the lengths `first`."""
+
+    rows: Rows
+    choices: Choices
+    first: jax.Array
+
+    def extended(self, logits: jax.Array, position: jax.Array, active: jax.Array, rules: Rules) -> "_Taken":
+        rows, step = extend(self.rows, logits, position, active, rules)
+        return _Taken(rows, self.choices.with_step(step, self.rows.lengths - self.first, active), self.first)
+
+
+class _Loop(NamedTuple):
+    passes: jax.Array
+    cache: Cache
+    taken: _Taken
+    guesser: Any
+    guessed: jax.Array
+    accepted: jax.Array
 
 
 def advance(
-    model: Model, cache: Cache, rows: Rows, rules: Rules, steps: jax.Array | None, *, width: int
-) -> tuple[Cache, Rows, Int32[Array, "batch width"], Float32[Array, "batch width"]]:
-    """Run up to `steps` decode steps, until all rows have ended, and give their tokens and log-probabilities.
+    model: Model, draft: Draft | None, state: State, rules: Rules, passes: jax.Array | None, *, width: int
+) -> tuple[State, Progress]:
+    """Run the model up to `passes` times, or until all rows have ended. No row may get more than `width` tokens.
 
-    With `steps=None` it runs exactly `width`, so that a GPU need not tell the host after each whether to go on.
+    With `passes=None` it runs exactly `width`, so that a GPU need not tell the host after each whether to go on.
     """
 
-    def step(state: Any) -> Any:
-        index, cache, rows, tokens, logprobs = state
-        logits, cache = decode_step(model, rows.token, cache, mask=rows.finish == Finish.RUNNING)
-        rows = _extend(rows.lengths, rows.finish, logits, cache.position, rules)
-        tokens = jax.lax.dynamic_update_index_in_dim(tokens, rows.token, index, 1)
-        logprobs = jax.lax.dynamic_update_index_in_dim(logprobs, rows.logprob, index, 1)
-        return index + 1, cache, rows, tokens, logprobs
+    def unfinished(loop: _Loop) -> jax.Array:
+        return loop.passes < width if passes is None else (loop.passes < passes) & any_row(loop.taken.rows.running)
 
-    def unfinished(state: Any) -> jax.Array:
-        index, _, rows, *_ = state
-        return index < width if steps is None else (index < steps) & _any(rows.finish == Finish.RUNNING)
+    def step(loop: _Loop) -> _Loop:
+        rows = loop.taken.rows
+        logits, cache = decode_step(model, rows.token, loop.cache, mask=rows.running)
+        taken = loop.taken.extended(logits, cache.position, rows.running, rules)
+        return loop._replace(passes=loop.passes + 1, cache=cache, taken=taken)
 
-    shape = (len(rows.token), width)
-    start = (jnp.int32(0), cache, rows, jnp.full(shape, -1, jnp.int32), jnp.zeros(shape, jnp.float32))
-    return jax.lax.while_loop(unfinished, step, start)[1:]
+    def steps_then_guesses(draft: Draft, loop: _Loop) -> _Loop:
+        """Two loops and not a branch, in which XLA would copy the cache."""
 
+        def guessing(loop: _Loop) -> jax.Array:
+            return any_row(drafts.wanted(draft, loop.guesser, loop.cache, loop.taken.rows, rules) > 0)
 
-def _extend(lengths: jax.Array, finish: jax.Array, logits: Logits, position: jax.Array, rules: Rules) -> Rows:
-    """Give each running row its next token. Draws are keyed by position, so they do not depend on how calls are cut."""
-    running = finish == Finish.RUNNING
-    shifted = shift(logits)
-    token = choose(shifted, ~(running[:, None] & jnp.isfinite(shifted)), rules.draw, position)
-    chosen = 0 if rules.draw is None else jnp.take_along_axis(shifted, token[:, None], -1)[:, 0]
-    logprob = jnp.where(token >= 0, chosen - jnp.log(jnp.exp(shifted).sum(-1)), jnp.nan)
-    lengths += token >= 0
-    for reason, holds in (
-        (Finish.NOT_FINITE, token < 0),
-        (Finish.END_TOKEN, (token[:, None] == rules.eos).any(-1)),
-        (Finish.LENGTH, lengths >= rules.max_new_tokens),
-        (Finish.CONTEXT_FULL, position >= rules.context),
-    ):
-        finish = jnp.where((finish == Finish.RUNNING) & holds, jnp.int32(reason), finish)
-    return Rows(token, jnp.where(running, logprob, 0), lengths, finish)
+        loop = jax.lax.while_loop(lambda loop: unfinished(loop) & ~guessing(loop), step, loop)
+        speculate = functools.partial(_speculate, model, draft, rules)
+        return jax.lax.while_loop(lambda loop: unfinished(loop) & guessing(loop), speculate, loop)
+
+    zero, first = jnp.int32(0), state.rows.lengths
+    taken = _Taken(state.rows, Choices.blank(len(first), width, rules.top), first)
+    body = step if draft is None else functools.partial(steps_then_guesses, draft)
+    end = jax.lax.while_loop(unfinished, body, _Loop(zero, state.cache, taken, state.guesser, zero, zero))
+    rows, choices, _ = end.taken
+    return State(end.cache, rows, end.guesser), Progress(choices, rows.finish, end.guessed, end.accepted)
 
 
-@jax.custom_batching.custom_vmap
-def _any(flags: jax.Array) -> jax.Array:
-    return flags.any()
+def _speculate(model: Model, draft: Draft, rules: Rules, loop: _Loop) -> _Loop:
+    """One pass over each row's token and its guesses.
+
+    Every token is then chosen just as it would be without them, and a guess is right if it is that token.
+    """
+    before, rows = loop.cache.snapshot(), loop.taken.rows
+    counts = drafts.wanted(draft, loop.guesser, loop.cache, rows, rules)
+    guesses, guesser = drafts.guess(draft, loop.guesser, loop.cache, rows, rules, counts)
+    tokens = jnp.hstack([rows.token[:, None], jnp.where(guesses < model.config.vocab_size, guesses, -1)])
+    mask = rows.running[:, None] & (jax.lax.cummin(tokens, 1) >= 0)
+    output, following = forward(model, tokens, loop.cache, mask=mask), jnp.where(mask, tokens, -1)[:, 1:]
+
+    def take(taking: Any) -> Any:
+        index, active, taken = taking
+        taken = taken.extended(output.logits[:, index], before.position + index + 1, active, rules)
+        right = taken.rows.token == following.at[:, index].get(mode="fill", fill_value=-1)
+        return index + 1, active & taken.rows.running & right, taken
+
+    *_, taken = jax.lax.while_loop(lambda taking: any_row(taking[1]), take, (jnp.int32(0), rows.running, loop.taken))
+    kept = taken.rows.lengths - rows.lengths
+    guessed, accepted = mask[:, 1:].sum(-1, dtype=jnp.int32), jnp.maximum(kept - 1, 0)
+    if output.cache.is_recurrent:
+        wrong = accepted < guessed
+        cache = _read_again(model, output.cache.restored(before, wrong), tokens, jnp.where(wrong, kept, 0))
+    else:
+        cache = replace(output.cache, position=before.position + kept)
+    # A row that meant to guess and could not has failed too, or it would try again at every token.
+    guesser = guesser.judged(counts, accepted, cache.position)
+    return _Loop(loop.passes + 1, cache, taken, guesser, loop.guessed + guessed.sum(), loop.accepted + accepted.sum())
 
 
-@_any.def_vmap
-def _any_of_all_batches(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
-    """A loop whose condition differs among batches would select between two whole caches at every step."""
-    return _any(flags), False
+def _read_again(model: Model, cache: Cache, tokens: jax.Array, counts: jax.Array) -> Cache:
+    """Recurrent state cannot give back the wrong guesses alone. The loop runs at most once."""
+    mask = jnp.arange(tokens.shape[1]) < counts[:, None]
+
+    def read(state: Any) -> Any:
+        return jnp.bool_(False), forward(model, tokens, state[1], mask=mask, logits="none").cache
+
+    return jax.lax.while_loop(lambda state: state[0], read, (any_row(mask), cache))[1]
+
+
+def admit(
+    model: Model, state: State, staged: Cache, reading: Reading, rules: Rules, source: jax.Array, slot: jax.Array
+) -> tuple[State, Progress]:
+    """Begin one row, whose prompt is that `source` row of a `staged` cache, in the place of one that has ended."""
+    cache, reading = jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, source, 1), (staged, reading))
+    rows, first = begin(model, reading, rules)
+    progress = Progress(first, rows.finish)
+    cache, rows = jax.tree.map(
+        lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, slot, 0),
+        (state.cache, state.rows),
+        (cache, rows),
+    )
+    return State(cache, rows, state.guesser and state.guesser.restarted(jnp.arange(len(rows.token)) == slot)), progress

@@ -14,23 +14,24 @@ class Programs:
 
     def __init__(self, device: jax.Device) -> None:
         self._device = device
-        self.compile_seconds = 0.0
+        self.compile_seconds, self.compilations = 0.0, 0
 
     def clock(self) -> float:
         return time.perf_counter() - self.compile_seconds
 
     def compile(self, function: Callable[..., Any], *args: Any, **static: Any) -> jax.stages.Compiled:
-        """`function` for arguments of these shapes. It takes over the one named `cache`, and updates it in place."""
+        """`function` for arguments of these shapes. It takes over a `cache` or a `state`, to update it in place."""
         leaves, tree = jax.tree.flatten(args)
         slot = _slot(function, self._device, tree, *((leaf.shape, leaf.dtype) for leaf in leaves), *static.items())
         if not slot:
             start = time.perf_counter()
             sharding = jax.sharding.SingleDeviceSharding(self._device)
             shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), args)
-            donated = inspect.signature(function).parameters.keys() & {"cache"}
+            donated = inspect.signature(function).parameters.keys() & {"cache", "state"}
             jitted = jax.jit(function, static_argnames=tuple(static), donate_argnames=tuple(donated))
             slot.append(with_jit(jitted.lower, *shapes, **static).compile())
             self.compile_seconds += time.perf_counter() - start
+            self.compilations += 1
         return slot[0]
 
     def run(self, function: Callable[..., Any], *args: Any, **static: Any) -> Any:

@@ -1,101 +1,160 @@
 """The arguments of a generation, checked and put in the shapes that the compiled programs take."""
 
-import numbers
-from collections.abc import Set
-from dataclasses import dataclass
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from realizar_jax.errors import InputError
-from realizar_jax.generation.loop import Rules
-from realizar_jax.generation.prompts import as_prompts
-from realizar_jax.generation.sampler import Sampler, as_draw
+from realizar_jax.generation.choosing import Rules, longest_context
+from realizar_jax.generation.drafts import Draft, as_draft
+from realizar_jax.generation.pace import cache_length
+from realizar_jax.generation.rows import bucket, for_each_row
+from realizar_jax.generation.sampler import Processor, Sampler, as_draw
 from realizar_jax.model import inputs
-from realizar_jax.model.cache import Cache, check_cache
-from realizar_jax.model.config import Config
+from realizar_jax.model.cache import Cache, cache_dtype, check_cache, init_cache, reach_for
 from realizar_jax.model.model import Model
-from realizar_jax.model.rope import LongRope
+from realizar_jax.model.values import as_array, as_count, is_traced
 
 _MOST_NEW_TOKENS = 2**24
-_SHORTEST_CACHE = 256
 _FEWEST_END_TOKENS = 8
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Request:
     model: Model
-    tokens: Any
-    mask: Any
-    cache: Cache | None
     rules: Rules
-    max_new_tokens: int
+    """For every row. A prompt's samples are neighbours."""
+    most_new_tokens: int
+    samples: int
+    slots: int
+    draft: Draft | None
+    cache: Cache | None
     cache_length: int
+    cache_dtype: jnp.dtype
+    needed: Any
+    """For each prompt, how many tokens its rows may come to."""
+
+    @property
+    def rows(self) -> int:
+        return len(self.rules.row)
 
 
 def make_request(
     model: Model,
-    prompts: Any,
+    lengths: Any,
     *,
-    max_new_tokens: int,
-    sampler: Sampler | None,
-    key: Any,
-    eos: Any,
+    max_new_tokens: Any,
+    sampler: Sampler | None = None,
+    key: Any = None,
+    eos: Any = None,
     cache: Cache | None = None,
-    mask: Any = None,
+    dtype: Any = None,
+    draft: Any = None,
+    samples: int = 1,
+    top_logprobs: int = 0,
+    slots: int | None = None,
+    usual_slots: int | None = None,
+    widest: int | None = None,
 ) -> Request:
-    if not isinstance(max_new_tokens, numbers.Integral) or not 1 <= max_new_tokens <= _MOST_NEW_TOKENS:
-        raise InputError(f"max_new_tokens must be a static integer from 1 to 2**24, not {max_new_tokens!r}")
-    max_new_tokens, longest_context = int(max_new_tokens), model.config.context_length
-    tokens, mask = as_prompts(prompts, mask, model.config.vocab_size)
-    batch, width = tokens.shape
-    if cache is None:
-        longest = width if inputs.is_traced(mask) else int(np.asarray(mask).sum(-1).max())
-        cache_length = _cache_length(model.config, longest + max_new_tokens)
-    else:
-        check_cache(model, cache, batch)
-        inputs.check_room(cache, mask)
-        cache_length = cache.length
-    _check_context(mask, 0 if cache is None else cache.position, longest_context)
+    """For prompts of these `lengths`. If those are traced, `widest` bounds them."""
+    config, prompts, samples = model.config, len(lengths), as_count("samples", samples)
+    rows, limits = prompts * samples, _as_limits(max_new_tokens, prompts, samples)
     rules = Rules(
-        draw=as_draw(sampler, key, batch),
-        eos=_as_end_tokens(eos, model),
-        max_new_tokens=np.full(batch, max_new_tokens, np.int32),
-        context=np.int32(min(cache_length, longest_context)),
+        draw=as_draw(_with_arrays(sampler), key, config.vocab_size, prompts, samples),
+        eos=for_each_row("eos", _as_end_tokens(eos, model), prompts, samples, item_axes=1),
+        max_new_tokens=limits,
+        row=np.arange(rows, dtype=np.int32),
+        top=as_count("top_logprobs", top_logprobs, 0, config.vocab_size),
     )
-    return Request(model, tokens, mask, cache, rules, max_new_tokens, cache_length)
+    if slots is not None and cache is not None and as_count("slots", slots) < rows:
+        raise InputError(f"a cache that is passed in runs all its {rows} rows at once, and not in {slots} slots")
+    slots = min(rows, (cache is None and usual_slots) or rows) if slots is None else min(rows, as_count("slots", slots))
+    most_new = limits.reshape(prompts, samples).max(-1)
+    if cache is None:
+        longest = (widest if is_traced(lengths) else lengths) + most_new
+        length = cache_length(int(longest.max(initial=1)), slots, config.context_length)
+    else:
+        if dtype is not None:
+            raise InputError("cache_dtype is for a new cache, and one was passed in")
+        check_cache(model, cache, prompts)
+        length = cache.length
+    _check_fit(model, cache, lengths)
+    return Request(
+        model=model,
+        rules=rules,
+        most_new_tokens=int(np.max(np.asarray(max_new_tokens), initial=0)),
+        samples=samples,
+        slots=slots,
+        draft=as_draft(draft, model),
+        cache=cache,
+        cache_length=length,
+        cache_dtype=cache_dtype(model, dtype) if cache is None else cache.dtype,
+        needed=(lengths + most_new).astype(np.int32),
+    )
 
 
-def bucket(size: int, smallest: int) -> int:
-    """The next power of two, so that many sizes share one compiled program."""
-    return max(smallest, 1 << (size - 1).bit_length())
+def new_cache(model: Model, needed: jax.Array, *, length: int, dtype: jnp.dtype) -> Cache:
+    """Each row's own need, and not its batch mates', chooses LongRoPE's divisors."""
+    return replace(init_cache(model, len(needed), length, dtype=dtype), reach=reach_for(model.config, needed))
 
 
-def _cache_length(config: Config, needed: int) -> int:
-    """A cache's length chooses LongRoPE's divisors, so rounding it up must not cross the original length."""
-    length, scaling = min(bucket(needed, _SHORTEST_CACHE), config.context_length), config.rope_scaling
-    if isinstance(scaling, LongRope) and needed <= scaling.original_length:
-        return min(length, scaling.original_length)
-    return length
+def _as_limits(given: Any, prompts: int, samples: int) -> np.ndarray:
+    limits = None if is_traced(given) else np.asarray(as_array("max_new_tokens", given))
+    if limits is None or (
+        limits.size and (limits.dtype.kind not in "iu" or not 1 <= limits.min() <= limits.max() <= _MOST_NEW_TOKENS)
+    ):
+        raise InputError(f"max_new_tokens must be static integers from 1 to 2**24, not {given!r}")
+    return for_each_row("max_new_tokens", limits, prompts, samples).astype(np.int32)
 
 
-def _check_context(mask: Any, held: Any, context_length: int) -> None:
-    if inputs.is_traced(mask, held):
+def _with_arrays(sampler: Any) -> Any:
+    """Programs are compiled for shapes and types, which Python's numbers in a processor's state lack."""
+    if not isinstance(sampler, Sampler) or sampler.processor is None:
+        return sampler
+    try:
+        state = jax.tree.map(jnp.asarray, sampler.processor.state)
+    except (TypeError, ValueError):
+        raise InputError("a processor's state must be a pytree of arrays and numbers") from None
+    return replace(sampler, processor=Processor(sampler.processor.function, state))
+
+
+def _check_fit(model: Model, cache: Cache | None, lengths: Any) -> None:
+    held = 0 if cache is None else cache.position
+    if is_traced(lengths, held):
         return
-    if (needed := (np.asarray(held) + np.asarray(mask).sum(-1)).max()) > context_length:
-        raise InputError(f"{needed} tokens do not fit in the model's context of {context_length}")
+    if (needed := (np.asarray(held) + lengths).max(initial=0)) > (context := longest_context(model.config, cache)):
+        raise InputError(f"{needed} tokens do not fit in the model's context of {context}")
+    if cache is not None:
+        inputs.check_counts(cache, lengths)
 
 
 def _as_end_tokens(eos: Any, model: Model) -> Any:
-    given = model.config.eos_tokens if eos is None else list(eos) if isinstance(eos, Set) else eos
-    ids = inputs.as_array("eos", given)
-    if ids.ndim > 1 or (ids.size and not np.issubdtype(ids.dtype, np.integer)):
-        raise InputError("eos must be a token id or a collection of them")
-    if inputs.is_traced(ids):
-        return ids
-    ids = np.asarray(ids).ravel()
-    if eos is not None:
+    """`[count]` for all rows, or `[rows, count]`, padded with -1."""
+    if is_traced(eos):
+        return jnp.atleast_1d(_as_ids(eos, most_axes=2))
+    for_each = (
+        np.ndim(eos) == 2 if hasattr(eos, "ndim") else isinstance(eos, Sequence) and any(map(_is_collection, eos))
+    )
+    lists = [
+        np.ravel(_as_ids(each)) for each in (eos if for_each else [model.config.eos_tokens if eos is None else eos])
+    ]
+    padded = np.full((len(lists), bucket(max(map(len, lists), default=0), _FEWEST_END_TOKENS)), -1, np.int32)
+    for row, ids in zip(padded, lists, strict=True):
         inputs.check_ids(ids, np.ones(len(ids), bool), model.config.vocab_size)
-    return np.pad(ids.astype(np.int32), (0, bucket(len(ids), _FEWEST_END_TOKENS) - len(ids)), constant_values=-1)
+        row[: len(ids)] = ids
+    return padded if for_each else padded[0]
+
+
+def _is_collection(value: Any) -> bool:
+    return isinstance(value, list | tuple | range | Set) or getattr(value, "ndim", 0) > 0
+
+
+def _as_ids(given: Any, most_axes: int = 1) -> Any:
+    ids = as_array("eos", list(given) if isinstance(given, Set) else given)
+    if ids.ndim > most_axes or (ids.size and not np.issubdtype(ids.dtype, np.integer)):
+        raise InputError("eos must be a token id, a collection of them, or a collection for each row")
+    return ids if is_traced(ids) else np.asarray(ids)

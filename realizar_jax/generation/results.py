@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,19 +31,22 @@ class Stats:
 
     rows: int
     prompt_tokens: int
+    """Those that were read: once for all the samples of a prompt, and not if a cache held them."""
     new_tokens: int
     prefill_seconds: float
-    """Until each row's first token reached the host."""
+    """Making caches, reading prompts, and choosing each row's first token."""
     decode_seconds: float
-    """From then until the last one did."""
+    compilations: int
     compile_seconds: float
+    guessed_tokens: int
+    accepted_tokens: int
     device: str
     precision: str
     kernels: dict[str, str]
 
     @property
     def prefill_rate(self) -> float:
-        return self.prompt_tokens / self.prefill_seconds
+        return self.prompt_tokens / self.prefill_seconds if self.prompt_tokens else 0.0
 
     @property
     def decode_rate(self) -> float:
@@ -61,8 +65,16 @@ class Generation:
     lengths: Int32[Array, " batch"]
     finish: Int32[Array, " batch"]
     """A `Finish` for each row."""
-    cache: Cache
-    """Holds each row's prompt and all its new tokens but the last, so the next prompt starts with `last_tokens`."""
+    cache: Cache | None
+    """Holds each row's prompt and all its new tokens but the last, so the next prompt starts with `last_tokens`.
+
+    None if there were no rows, or more rows than slots.
+    """
+    top_tokens: Int32[Array, "batch max_new_tokens top"]
+    """The model's likeliest at each step, best first, if `top_logprobs` asked for any."""
+    top_logprobs: Float32[Array, "batch max_new_tokens top"]
+    state: Any = None
+    """The last state of the sampler's processor, for each row."""
     stats: Stats | None = static(default=None)
     """None under jit."""
 
@@ -77,6 +89,10 @@ class Completion:
     """With no end token, and cut before the stop string."""
     tokens: list[int]
     """All that were generated, up to the end token or the one that completed the stop string."""
+    logprobs: list[float]
+    """The model's own, for each token."""
+    top_logprobs: list[dict[int, float]]
+    """For each token, the model's likeliest ids in its place, best first, if any were asked for."""
     finish: Finish
     stats: Stats
     seed: int | None

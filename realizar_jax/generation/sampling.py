@@ -1,4 +1,4 @@
-"""From logits to tokens."""
+"""From logits to tokens. Nothing here sorts the vocabulary."""
 
 from typing import Any
 
@@ -8,36 +8,64 @@ import numpy as np
 from jaxtyping import Array, Bool, Float32, Int32
 
 from realizar_jax.errors import InputError, NumericalError
+from realizar_jax.generation.penalties import Logits, Past, count_tokens, penalised
+from realizar_jax.generation.rows import any_row
 from realizar_jax.generation.sampler import Draw, Sampler, as_draw
-from realizar_jax.model.inputs import as_array, is_traced
+from realizar_jax.model.inputs import check_ids
+from realizar_jax.model.values import as_array, is_traced
 
-Logits = Float32[Array, "batch vocab"]
 Tokens = Int32[Array, " batch"]
+Row = Float32[Array, " vocab"]
 
 _BLOCK = 128  # A draw picks a block of this many tokens and then one of them, so it needs few random numbers.
-_USUAL_TOP_K = 128  # Only a larger `top_k` sorts the vocabulary.
+_USUAL_TOP_K = 128  # A larger `top_k` is found by bisection.
+_INFINITY_BITS = 0x7F800000
 
 
-def sample(logits: Any, sampler: Sampler | None = None, key: Any = None) -> jax.Array:
+def sample(
+    logits: Any, sampler: Sampler | None = None, key: Any = None, *, prompts: Any = None, generated: Any = None
+) -> jax.Array:
     """A token for each row of `logits` `[batch, vocab]`, or one token for `[vocab]`. No sampler is greedy.
 
-    `key` is one key or one for each row. A logit of minus infinity rules its token out. A row that holds NaN or
-    plus infinity, or rules everything out, is an error, and under jit gives -1.
+    `key` is one key or one for each row. Penalties need the ids of the `prompts` or those `generated`, padded with -1.
+    A logit of minus infinity rules its token out. A row that holds NaN or plus infinity, or rules everything out, is
+    an error, and under jit gives -1.
     """
     logits = as_array("logits", logits)
-    if logits.ndim not in (1, 2) or logits.size == 0 or not jnp.issubdtype(logits.dtype, jnp.floating):
+    if logits.ndim not in (1, 2) or not logits.shape[-1] or not jnp.issubdtype(logits.dtype, jnp.floating):
         raise InputError(f"logits must be floats of shape [batch, vocab], not {logits.dtype}{list(logits.shape)}")
-    tokens = _sample(logits, as_draw(sampler, key, logits.size // logits.shape[-1]))
+    draw = as_draw(sampler, key, logits.shape[-1], logits.size // logits.shape[-1])
+    if draw is not None and draw.sampler.processor is not None:
+        raise InputError("`sample` keeps no state for a processor: call its function on the logits yourself")
+    if draw is not None and prompts is None and generated is None and _penalises(draw.sampler):
+        raise InputError("a penalty needs the earlier tokens: pass prompts= and generated=")
+    tokens = _sample(logits, draw, _earlier("prompts", prompts, logits), _earlier("generated", generated, logits))
     if not is_traced(tokens) and (np.asarray(tokens) < 0).any():
         raise NumericalError("a row of the logits holds NaN or infinity, or rules out every token")
     return tokens
 
 
+def _penalises(sampler: Sampler) -> bool:
+    amounts = (sampler.repetition_penalty - 1, sampler.frequency_penalty, sampler.presence_penalty)
+    return any(not is_traced(amount) and amount.any() for amount in amounts)
+
+
+def _earlier(name: str, ids: Any, logits: Any) -> Any:
+    ids = np.zeros((*logits.shape[:-1], 0)) if ids is None else as_array(name, ids)
+    if ids.ndim != logits.ndim or ids.shape[:-1] != logits.shape[:-1] or (ids.size and ids.dtype.kind not in "iu"):
+        raise InputError(f"{name} must be ids padded with -1, with a row for each row of the logits")
+    check_ids(ids, ids != -1, logits.shape[-1])
+    return ids.astype(np.int32)
+
+
 @jax.jit
-def _sample(logits: jax.Array, draw: Draw | None) -> jax.Array:
-    shifted = shift(jnp.atleast_2d(logits).astype(jnp.float32))
-    tokens = choose(shifted, jnp.isnan(shifted), draw, jnp.zeros(len(shifted), jnp.int32))
-    return tokens.reshape(logits.shape[:-1])
+def _sample(logits: jax.Array, draw: Draw | None, prompts: jax.Array, generated: jax.Array) -> jax.Array:
+    rows = jnp.atleast_2d(logits).astype(jnp.float32)
+    if draw is not None:
+        prompted, counts = (count_tokens(jnp.atleast_2d(ids), rows.shape[1]) for ids in (prompts, generated))
+        rows = penalised(rows, draw.sampler, Past(prompted > 0, counts))
+    shifted = shift(rows)
+    return choose(shifted, jnp.isnan(shifted), draw, jnp.zeros(len(rows), jnp.int32)).reshape(logits.shape[:-1])
 
 
 def shift(logits: Logits) -> Logits:
@@ -55,30 +83,68 @@ def choose(
     best = jnp.where(void, -1, ids).min(-1).astype(jnp.int32)
     if draw is None:
         return best
-    drawing = (draw.sampler.temperature > 0) & (best >= 0)
+    sampler = draw.sampler
+    drawing = (sampler.temperature > 0) & (best >= 0)
+    typical = drawing & (sampler.typical_p < 1)
 
     def drawn() -> Tokens:
-        tokens = jax.vmap(_draw_row)(_weights(shifted, draw.sampler), draw.sampler, draw.keys(counters), drawing)
-        return jnp.where(drawing, tokens, best)
+        weights = _weights(shifted, sampler, drawing)
 
-    return jax.lax.cond((draw.sampler.temperature > 0).any(), drawn, lambda: best)
+        def with_typical() -> Logits:
+            kept = jax.vmap(_typical)(weights, sampler.top_p, sampler.min_p, sampler.typical_p)
+            return jnp.where(typical[:, None], kept, weights)
+
+        weights = jax.lax.cond(any_row(typical), with_typical, lambda: weights)
+        top_p, min_p = jnp.where(typical, 1, sampler.top_p), jnp.where(typical, 0, sampler.min_p)
+        return jnp.where(drawing, jax.vmap(_draw_row)(weights, top_p, min_p, draw.keys(counters), drawing), best)
+
+    return jax.lax.cond(any_row(drawing), drawn, lambda: best)
 
 
-def _weights(shifted: Logits, sampler: Sampler) -> Logits:
+def _weights(shifted: Logits, sampler: Sampler, drawing: jax.Array) -> Logits:
     """Probabilities after the temperature and top-k, as shares of the best token's."""
     vocab = shifted.shape[-1]
-    top_k = jnp.where(sampler.top_k < vocab, sampler.top_k, 0)[:, None]
+    top_k = jnp.where(drawing & (sampler.top_k < vocab), sampler.top_k, 0)
 
-    def kth_of(count: int) -> jax.Array:
-        return jnp.take_along_axis(jax.lax.top_k(shifted, min(count, vocab))[0], top_k - 1, -1)
+    def by_selection() -> jax.Array:
+        return jax.lax.top_k(shifted, min(_USUAL_TOP_K, vocab))[0][jnp.arange(len(top_k)), top_k - 1]
 
-    ways = [lambda: jnp.zeros(top_k.shape, jnp.float32), lambda: kth_of(_USUAL_TOP_K), lambda: kth_of(vocab)]
-    kth = jax.lax.switch((top_k.max() > jnp.array([0, _USUAL_TOP_K])).sum(), ways)
+    def by_bisection() -> jax.Array:
+        return -jax.vmap(_least_holding, (0, None, 0))(-shifted, jnp.float32(1), top_k)
+
+    way = any_row(top_k > 0).astype(jnp.int32) + any_row(top_k > _USUAL_TOP_K)
+    kth = jax.lax.switch(way, [lambda: jnp.zeros(top_k.shape, jnp.float32), by_selection, by_bisection])
     temperature = jnp.maximum(sampler.temperature, jnp.finfo(jnp.float32).tiny)[:, None]
-    return jnp.where((top_k <= 0) | (shifted >= kth), jnp.exp(shifted / temperature), 0)
+    return jnp.where((top_k <= 0)[:, None] | (shifted >= kth[:, None]), jnp.exp(shifted / temperature), 0)
 
 
-def _draw_row(weights: Float32[Array, " vocab"], sampler: Sampler, key: jax.Array, wanted: jax.Array) -> jax.Array:
+def _least_holding(distances: Row, masses: jax.Array, needed: jax.Array) -> jax.Array:
+    """The least distance within which the `needed` mass lies. Floats that are not negative order as their bits do."""
+
+    def halve(_: Any, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        low, high = bounds
+        middle = low + (high - low) // 2
+        enough = jnp.where(distances <= middle.view(jnp.float32), masses, 0).sum() >= needed
+        return jnp.where(enough, low, middle + 1), jnp.where(enough, middle, high)
+
+    return jax.lax.fori_loop(0, 31, halve, (jnp.int32(0), jnp.int32(_INFINITY_BITS)))[1].view(jnp.float32)
+
+
+def _typical(weights: Row, top_p: jax.Array, min_p: jax.Array, typical_p: jax.Array) -> Row:
+    """It needs the entropy of what top-p and min-p leave, so here those cannot wait for the draw."""
+    surprise, needed = -jnp.log(weights), top_p * weights.sum()
+    edge = _least_holding(surprise, weights, needed)
+    inside, at_edge = surprise < edge, surprise == edge
+    ahead = jnp.where(inside, weights, 0).sum() + (jnp.cumsum(at_edge) - 1) * weights
+    in_nucleus = (top_p == 1) | inside | (at_edge & ((ahead < needed) | (ahead == 0)))
+    weights = jnp.where(in_nucleus & (weights >= min_p), weights, 0)
+    total = weights.sum()
+    distances = jnp.abs(surprise - jnp.where(weights > 0, weights * surprise, 0).sum() / total)
+    needed = jnp.maximum(typical_p * total, jnp.finfo(jnp.float32).tiny)
+    return jnp.where(distances <= _least_holding(distances, weights, needed), weights, 0)
+
+
+def _draw_row(weights: Row, top_p: jax.Array, min_p: jax.Array, key: jax.Array, wanted: jax.Array) -> jax.Array:
     """Top-p by rejection, which needs no sort.
 
     The nucleus is the tokens with less than `top_p` of the mass ahead of them. If a draw falls outside it, the whole
@@ -86,14 +152,14 @@ def _draw_row(weights: Float32[Array, " vocab"], sampler: Sampler, key: jax.Arra
     """
     blocks = jnp.pad(weights, (0, -len(weights) % _BLOCK)).reshape(-1, _BLOCK)
     ids = jnp.arange(blocks.size, dtype=jnp.int32).reshape(blocks.shape)
-    nucleus = jnp.where(sampler.top_p < 1, sampler.top_p * blocks.sum(), jnp.inf)
+    nucleus = jnp.where(top_p < 1, top_p * blocks.sum(), jnp.inf)
 
     def ahead_of(token: jax.Array, weight: jax.Array) -> jax.Array:
         return jnp.where((blocks > weight) | ((blocks == weight) & (ids < token)), blocks, 0)
 
     def attempt(state: Any) -> Any:
         _, attempts, token, weight = state
-        candidates = jnp.where(blocks >= sampler.min_p, ahead_of(token, weight), 0)
+        candidates = jnp.where(blocks >= min_p, ahead_of(token, weight), 0)
         noise = jax.random.gumbel(jax.random.fold_in(key, attempts), (len(blocks) + _BLOCK,), jnp.float32)
         block = jnp.argmax(jnp.log(candidates.sum(-1)) + noise[_BLOCK:])
         within = jnp.argmax(jnp.log(candidates[block]) + noise[:_BLOCK])

@@ -5,14 +5,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float32
 
 from realizar_jax.errors import InputError
-from realizar_jax.generation.prompts import as_prompts
-from realizar_jax.generation.sampling import Logits
-from realizar_jax.model import inputs
+from realizar_jax.generation.penalties import Logits
+from realizar_jax.generation.prompts import as_padded
+from realizar_jax.model import blocks, inputs
 from realizar_jax.model.cache import Cache, check_cache
-from realizar_jax.model.forward import forward
+from realizar_jax.model.forward import check_place, forward, last_layer
 from realizar_jax.model.model import Model
+from realizar_jax.model.values import as_array, as_count
+
+Hidden = Float32[Array, "batch width"]
 
 
 def prefill(model: Model, prompts: Any, cache: Cache, *, mask: Any = None, chunk: int = 512) -> tuple[Logits, Cache]:
@@ -20,12 +24,9 @@ def prefill(model: Model, prompts: Any, cache: Cache, *, mask: Any = None, chunk
 
     `prompts` is lists of ids, or an array with a `mask`. They are read `chunk` tokens at a time, which bounds memory.
     """
-    if type(chunk) is not int or chunk < 1:
-        raise InputError(f"chunk must be a positive integer, not {chunk!r}")
-    tokens, mask = as_prompts(prompts, mask, model.config.vocab_size)
+    (tokens, mask), chunk = as_padded(prompts, mask, model.config.vocab_size), as_count("chunk", chunk)
     check_cache(model, cache, len(tokens))
-    inputs.check_room(cache, mask)
-    inputs.check_positions(model.config, cache, mask, None)
+    check_place(model, cache, mask, None)
     logits, cache = _prefill(model, tokens, mask, cache, chunk)
     inputs.check_finite(logits)
     return logits, cache
@@ -36,7 +37,7 @@ def decode_step(model: Model, tokens: Any, cache: Cache, *, mask: Any = None) ->
 
     A row where `mask` is false is left as it was, and its logits are zero.
     """
-    tokens = inputs.as_array("tokens", tokens)
+    tokens = as_array("tokens", tokens)
     if tokens.ndim != 1:
         raise InputError(f"tokens must have shape [batch], not {list(tokens.shape)}")
     check_cache(model, cache, len(tokens))
@@ -44,25 +45,34 @@ def decode_step(model: Model, tokens: Any, cache: Cache, *, mask: Any = None) ->
     return output.logits[:, 0], output.cache
 
 
-def read_chunk(model: Model, tokens: jax.Array, mask: jax.Array, cache: Cache, logits: Logits) -> tuple[Logits, Cache]:
-    """A row with no token in this chunk keeps the `logits` that it had."""
-    output = forward(model, tokens, cache, mask=mask, logits="last")
-    return jnp.where(mask.any(-1, keepdims=True), output.logits[:, 0], logits), output.cache
+def read_chunk(model: Model, tokens: jax.Array, mask: jax.Array, cache: Cache, hidden: Hidden) -> tuple[Hidden, Cache]:
+    """The last layer's output at each row's last token. A row with none in this chunk keeps what it had."""
+    x, cache = last_layer(model, tokens, cache, mask, last_only=True)
+    return jnp.where(mask.any(-1, keepdims=True), x[:, 0], hidden), cache
 
 
-@functools.partial(jax.jit, static_argnames="chunk")
-def _prefill(model: Model, tokens: jax.Array, mask: jax.Array, cache: Cache, chunk: int) -> tuple[Logits, Cache]:
+def read_prompts(model: Model, tokens: jax.Array, mask: jax.Array, cache: Cache, chunk: int) -> tuple[Hidden, Cache]:
     batch, length = tokens.shape
     count = -(-length // chunk)
 
     def in_chunks(array: jax.Array) -> jax.Array:
         return jnp.pad(array, ((0, 0), (0, -length % count))).reshape(batch, count, -1).swapaxes(0, 1)
 
-    def read(state: tuple[Logits, Cache], arrays: tuple[jax.Array, jax.Array]) -> tuple[tuple[Logits, Cache], None]:
-        logits, cache = state
-        return read_chunk(model, *arrays, cache, logits), None
+    def read(state: tuple[Hidden, Cache], arrays: tuple[jax.Array, jax.Array]) -> tuple[tuple[Hidden, Cache], None]:
+        hidden, cache = state
+        return read_chunk(model, *arrays, cache, hidden), None
 
-    unread = jnp.full((batch, model.config.vocab_size), jnp.nan, jnp.float32)
+    unread = jnp.full((batch, model.config.width), jnp.nan, jnp.float32)
     if count == 1:
         return read_chunk(model, tokens, mask, cache, unread)
     return jax.lax.scan(read, (unread, cache), (in_chunks(tokens), in_chunks(mask)))[0]
+
+
+def logits_of(model: Model, hidden: Hidden) -> Logits:
+    return blocks.head(model, hidden[:, None], jnp.ones((len(hidden), 1), bool))[:, 0]
+
+
+@functools.partial(jax.jit, static_argnames="chunk")
+def _prefill(model: Model, tokens: jax.Array, mask: jax.Array, cache: Cache, chunk: int) -> tuple[Logits, Cache]:
+    hidden, cache = read_prompts(model, tokens, mask, cache, chunk)
+    return logits_of(model, hidden), cache

@@ -9,14 +9,14 @@ DELAY_SECONDS = 1.0
 
 
 @contextmanager
-def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(title: str, total: int, *, hidden: bool = False) -> Iterator[Callable[[int], None]]:
     """Yields a function to call with each amount of work done. Draws in a terminal or a notebook, never in a log."""
     started, done, bar = time.monotonic(), 0, None
 
     def advance(count: int) -> None:
         nonlocal done, bar
         done += count
-        if bar is None and time.monotonic() - started >= DELAY_SECONDS:
+        if bar is None and not hidden and time.monotonic() - started >= DELAY_SECONDS:
             bar = stack.enter_context(_bar(title, total))
         if bar is not None:
             bar(done)

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int32
 
-from realizar_jax.model.cache import KeysValues, LayerCache, Recurrent
-from realizar_jax.model.context import Context, context
+from realizar_jax.model.cache_layers import AttentionCache, ByteKeysValues, KeysValues, LayerCache, Recurrent
+from realizar_jax.model.context import Context, Rotation, context
 from realizar_jax.model.layers import Attention, Delta, Experts, Half, Layer, Mlp
 from realizar_jax.model.model import Model
 from realizar_jax.ops import Attend, Project, Recur, attend, layer_norm, project, recur, rms_norm, rope, soft_cap
@@ -56,35 +56,36 @@ def linear(
     return project(call)[0]
 
 
-def attention(weights: Attention, x: Hidden, cached: KeysValues, context: Context) -> tuple[Hidden, KeysValues]:
+def attention(weights: Attention, x: Hidden, cached: AttentionCache, context: Context) -> tuple[Hidden, AttentionCache]:
     """The first half of a layer, `x + attention(norm(x))`, and the layer's cache with these tokens in it."""
-    config, window = context.config, weights.window
+    config, span, room = context.config, context.layout.span(weights.window), cached[0].shape[-2]
     projected = project(_after_norm(weights, x, context, "q", "k", "v", "gate"))
     q, k, v = (heads.reshape(*x.shape[:2], -1, config.head_size) for heads in projected[:3])
-    cos, sin = context.rotation if window is None else context.sliding_rotation
-    mixed, keys, values = attend(
+    rotation = context.rotation if weights.window is None else context.sliding_rotation
+    ring, kind = span.ring and room == span.room, KeysValues if len(cached) == 2 else ByteKeysValues
+    mixed, *updated = attend(
         Attend(
             q=q,
             k=k,
             v=v,
             q_norm=weights.q_norm,
             k_norm=weights.k_norm,
-            keys=cached[0],
-            values=cached[1],
+            **kind(*cached)._asdict(),
             slots=context.slots,
-            cos=cos,
-            sin=sin,
+            **(rotation if span.sinks else Rotation(*rotation[:2]))._asdict(),
             epsilon=config.norm_epsilon,
             scale=weights.scale,
             cap=config.score_cap,
-            window=window if window and window < cached[0].shape[-2] else None,
+            window=span.window if span.window and span.window < room else None,
+            ring=ring,
+            sinks=span.sinks,
             options=context.options,
         )
     )
     mixed = jax.lax.collapse(mixed, 2)
     if weights.gate is not None:
         mixed *= jax.nn.sigmoid(projected[3])
-    return _rejoin(weights, weights.out, weights.out_bias, mixed, x, context), KeysValues(keys, values)
+    return _rejoin(weights, weights.out, weights.out_bias, mixed, x, context), kind(*updated)
 
 
 def delta(weights: Delta, x: Hidden, cached: Recurrent, context: Context) -> tuple[Hidden, Recurrent]:
@@ -139,12 +140,17 @@ def experts(weights: Experts, x: Hidden, context: Context) -> Hidden:
     return jnp.where(context.real[..., None], x + mixed, 0)
 
 
-def layer(weights: Layer, x: Hidden, cached: LayerCache, context: Context) -> tuple[Hidden, LayerCache]:
+def layer(
+    weights: Layer, x: Hidden, cached: LayerCache, context: Context, *, only: Int32[Array, " batch"] | None = None
+) -> tuple[Hidden, LayerCache]:
+    """With `only`, every token reaches the cache, but the result is `[batch, 1, width]`: that one token of each row."""
     first: Half
     if weights.delta is not None:
         mixed, cached = delta(first := weights.delta, x, Recurrent(*cached), context)
     else:
-        mixed, cached = attention(first := cast(Attention, weights.attention), x, KeysValues(*cached), context)
+        mixed, cached = attention(first := cast(Attention, weights.attention), x, cast(AttentionCache, cached), context)
+    if only is not None:
+        x, mixed, context = jax.tree.map(lambda array: array[jnp.arange(len(only)), only][:, None], (x, mixed, context))
     if weights.experts is not None:
         return experts(weights.experts, mixed, context), cached
     second = cast(Mlp, weights.mlp)

@@ -1,16 +1,19 @@
 """What all layers of one pass share: which tokens are real, where they go, and how they turn."""
 
+import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float32, Int32
 
 from realizar_jax.model.cache import Cache
+from realizar_jax.model.cache_layers import CacheLayout
 from realizar_jax.model.config import Config
 from realizar_jax.model.model import Model
-from realizar_jax.model.rope import LongRope, frequencies
+from realizar_jax.model.rope import LongRope, RopeScaling, frequencies
 from realizar_jax.ops import Options
 from realizar_jax.weights.packed import static
 
@@ -18,6 +21,8 @@ from realizar_jax.weights.packed import static
 class Rotation(NamedTuple):
     cos: Float32[Array, "batch tokens pairs"] | None = None
     sin: Float32[Array, "batch tokens pairs"] | None = None
+    sink_cos: Float32[Array, "batch tokens pairs"] | None = None
+    sink_sin: Float32[Array, "batch tokens pairs"] | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -32,6 +37,7 @@ class Context:
     """For the layers with a window."""
     config: Config = static()
     options: Options = static()
+    layout: CacheLayout = static()
 
 
 def context(
@@ -42,28 +48,44 @@ def context(
 ) -> Context:
     """Place the real tokens after those that the cache holds. A token's position is its slot, unless given."""
     config, counts = model.config, jnp.cumsum(mask, -1, dtype=jnp.int32)
+    layout = CacheLayout(mask.shape[1], (None,) * config.layers) if cache is None else cache.layout
     slots = jnp.where(mask, counts - 1 + (0 if cache is None else cache.position[:, None]), -1)
     positions = slots if positions is None else positions.astype(jnp.int32)
-    reach = jnp.where(mask, positions + 1, 0).max(-1)[:, None, None] if cache is None else cache.length
-    rotation = _rotation(config, positions, reach)
+    reach = jnp.where(mask, positions + 1, 0).max(-1) if cache is None else cache.reach
+    rotation = _rotation(config, config.rope_base, config.rope_scaling, layout, positions, reach)
     base = config.sliding_rope_base
-    sliding = rotation if base is None else _turn(positions, frequencies(base, config.rope_pairs))
-    return Context(mask, slots, positions, rotation, sliding, config, model.options)
+    sliding = rotation if base is None else _rotation(config, base, None, layout, positions, reach)
+    return Context(mask, slots, positions, rotation, sliding, config, model.options, layout)
 
 
-def _rotation(config: Config, positions: jax.Array, reach: jax.Array | int) -> Rotation:
-    """`reach` is how long a row can get. It never changes for a cache, so cached keys stay valid."""
-    base, pairs, scaling = config.rope_base, config.rope_pairs, config.rope_scaling
+def _rotation(
+    config: Config,
+    base: float | None,
+    scaling: RopeScaling | None,
+    layout: CacheLayout,
+    positions: jax.Array,
+    reach: Any,
+) -> Rotation:
+    """`reach` is how long each row can get. It never changes for a cache, so cached keys stay valid."""
     if base is None:
         return Rotation()
-    if scaling is None:
-        return _turn(positions, frequencies(base, pairs))
-    rates = jnp.asarray(frequencies(base, pairs, scaling.divisors(base, pairs)))
-    if isinstance(scaling, LongRope):
-        rates = jnp.where(reach > scaling.original_length, frequencies(base, pairs, scaling.long), rates)
-    return _turn(positions, rates, scaling.magnitude)
+    pairs, magnitude = config.rope_pairs, scaling.magnitude if scaling else 1.0
 
+    def angles(positions: jax.Array, rates: np.ndarray) -> jax.Array:
+        if layout.window is None:
+            return positions.astype(jnp.float32)[..., None] * rates
+        # Counted in integer fractions of a turn, which wrap, so a ring's angles are as exact far on as at the start.
+        steps = np.round(rates.astype(np.float64) / math.tau * 2**32).astype(np.int64).astype(np.int32)
+        return (positions[..., None] * steps).astype(jnp.float32) * (math.tau / 2**32)
 
-def _turn(positions: jax.Array, rates: jax.typing.ArrayLike, magnitude: float = 1.0) -> Rotation:
-    angles = positions.astype(jnp.float32)[..., None] * rates
-    return Rotation(jnp.cos(angles) * magnitude, jnp.sin(angles) * magnitude)
+    def turn(positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+        turned = angles(positions, frequencies(base, pairs, scaling.divisors(base, pairs) if scaling else 1.0))
+        if isinstance(scaling, LongRope):
+            is_long = (reach > scaling.original_length)[:, None, None]
+            turned = jnp.where(is_long, angles(positions, frequencies(base, pairs, scaling.long)), turned)
+        return jnp.cos(turned) * magnitude, jnp.sin(turned) * magnitude
+
+    if layout.window is None or not layout.sinks:
+        return Rotation(*turn(positions))
+    # The sinks seem to lie just before the window, and so at a distance that the model was trained on.
+    return Rotation(*turn(positions), *turn(jnp.minimum(positions, layout.sinks + layout.window - 1)))

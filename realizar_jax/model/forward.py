@@ -10,8 +10,9 @@ from jaxtyping import Array, Float32
 
 from realizar_jax.errors import InputError
 from realizar_jax.model import blocks, inputs
-from realizar_jax.model.cache import Cache, check_cache, init_cache
+from realizar_jax.model.cache import Cache, check_cache, empty_cache
 from realizar_jax.model.model import Model
+from realizar_jax.model.values import as_array
 
 Logits = Literal["all", "last", "none"]
 
@@ -53,47 +54,64 @@ def forward(
         mask = inputs.as_mask(mask, source.shape)
         inputs.check_ids(source, mask, model.config.vocab_size)
     else:
-        source = inputs.as_array("embeddings", embeddings)
+        source = as_array("embeddings", embeddings)
         if source.ndim != 3 or source.shape[2] != model.config.width or source.size == 0:
             raise InputError(f"embeddings must have shape [batch, tokens, {model.config.width}], not {source.shape}")
         mask = inputs.as_mask(mask, source.shape[:2])
     if positions is not None and (positions := inputs.as_integers("positions", positions)).shape != mask.shape:
         raise InputError(f"positions has shape {positions.shape} and the tokens have {mask.shape}")
-    if cache is not None:
-        check_cache(model, cache, len(mask))
-        inputs.check_room(cache, mask)
-    inputs.check_positions(model.config, cache, mask, positions)
+    check_place(model, cache, mask, positions)
     output = _forward(model, source, cache, mask, positions, logits)
     if output.logits is not None:
         inputs.check_finite(output.logits)
     return output
 
 
-def score(model: Model, tokens: Any, *, mask: Any = None) -> Float32[Array, "batch tokens-1"]:
-    """The log-probability of each token after the first. It is zero on padding and on a row's first real token."""
+def score(
+    model: Model, tokens: Any, *, mask: Any = None, cache: Cache | None = None
+) -> Float32[Array, "batch tokens-1"]:
+    """The log-probability of each token after the first. It is zero on padding and on a row's first real token.
+
+    The tokens come after whatever `cache` holds.
+    """
     tokens = inputs.as_integers("tokens", tokens)
     mask = inputs.as_mask(mask, tokens.shape)
     inputs.check_ids(tokens, mask, model.config.vocab_size)
-    inputs.check_positions(model.config, None, mask, None)
-    scores = _score(model, tokens, mask)
+    check_place(model, cache, mask, None)
+    scores = _score(model, tokens, mask, cache)
     inputs.check_finite(scores)
     return scores
 
 
-def _last_layer(
-    model: Model, source: jax.Array, cache: Cache | None, mask: jax.Array, positions: jax.Array | None = None
+def check_place(model: Model, cache: Cache | None, mask: Any, positions: Any) -> None:
+    if cache is not None:
+        check_cache(model, cache, len(mask))
+        inputs.check_room(cache, mask)
+    inputs.check_positions(model.config, cache, mask, positions)
+
+
+def last_layer(
+    model: Model,
+    source: jax.Array,
+    cache: Cache | None,
+    mask: jax.Array,
+    positions: jax.Array | None = None,
+    *,
+    last_only: bool = False,
 ) -> tuple[blocks.Hidden, Cache]:
+    """What the last layer gives for ids or embeddings, or for each row's last real one. Nothing is checked."""
     context = blocks.context(model, mask, cache, positions)
-    cache = cache or init_cache(model, *mask.shape)
+    cache = cache or empty_cache(model, len(mask), context.layout, model.cache_dtype)
     x = blocks.embed(model, source) if source.ndim == 2 else source.astype(jnp.float32)
     x = blocks.add_positions(model, x, context)
-    x = jnp.where(((cache.position[:, None] >= 0) & (context.slots < cache.length))[..., None], x, jnp.nan)
+    fits = (cache.position[:, None] >= 0) & (context.slots < jnp.reshape(cache.limit, (-1, 1)))
+    x = jnp.where(fits[..., None], x, jnp.nan)
     x = jnp.where(mask[..., None], x, 0)
-    updated = []
-    for weights, cached in zip(model.layers, cache.layers, strict=True):
-        x, cached = _layer(weights, x, cached, context)
+    updated, last = [], _latest_real(mask)[:, -1] if last_only and mask.shape[1] > 1 else None
+    for number, (weights, cached) in enumerate(zip(model.layers, cache.layers, strict=True), 1):
+        x, cached = _layer(weights, x, cached, context, only=last if number == len(model.layers) else None)
         updated.append(cached)
-    return x, Cache(tuple(updated), cache.position + mask.sum(-1, dtype=jnp.int32), cache.length)
+    return x, cache.extended(updated, source if source.ndim == 2 else None, context.slots)
 
 
 def _latest_real(mask: jax.Array) -> jax.Array:
@@ -105,16 +123,14 @@ def _latest_real(mask: jax.Array) -> jax.Array:
 def _forward(
     model: Model, source: jax.Array, cache: Cache | None, mask: jax.Array, positions: jax.Array | None, logits: Logits
 ) -> Output:
-    x, updated = _last_layer(model, source, cache, mask, positions)
-    if logits == "last" and mask.shape[1] > 1:
-        last = _latest_real(mask)[:, -1:]
-        x, mask = jnp.take_along_axis(x, last[..., None], 1), last >= 0
+    x, updated = last_layer(model, source, cache, mask, positions, last_only=logits == "last")
+    mask = mask.any(-1, keepdims=True) if logits == "last" else mask
     return Output(None if logits == "none" else blocks.head(model, x, mask), cache and updated)
 
 
 @jax.jit
-def _score(model: Model, tokens: jax.Array, mask: jax.Array) -> jax.Array:
-    x, _ = _last_layer(model, tokens, None, mask)
+def _score(model: Model, tokens: jax.Array, mask: jax.Array, cache: Cache | None) -> jax.Array:
+    x, _ = last_layer(model, tokens, cache, mask)
     previous = _latest_real(mask)[:, :-1]
     targets, scored = tokens[:, 1:].astype(jnp.int32), mask[:, 1:] & (previous >= 0)
     count = targets.size

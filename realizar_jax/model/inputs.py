@@ -8,20 +8,7 @@ import numpy as np
 from realizar_jax.errors import InputError, NumericalError
 from realizar_jax.model.cache import Cache
 from realizar_jax.model.config import Config
-
-
-def is_traced(*trees: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
-
-
-def as_array(name: str, value: Any) -> Any:
-    """Host values stay NumPy, so that a huge id is seen before it is cut to 32 bits."""
-    if isinstance(value, jax.Array):
-        return value
-    try:
-        return jax.numpy.asarray(value) if is_traced(value) else np.asarray(value)
-    except (TypeError, ValueError):
-        raise InputError(f"the rows of {name} differ in length: pad them and pass a mask") from None
+from realizar_jax.model.values import as_array, is_traced
 
 
 def as_integers(name: str, value: Any) -> Any:
@@ -54,14 +41,21 @@ def check_ids(tokens: Any, mask: Any, vocab_size: int) -> None:
 
 
 def check_room(cache: Cache, mask: Any) -> None:
-    if is_traced(cache.position, mask):
+    if not is_traced(mask):
+        check_counts(cache, np.asarray(mask).sum(-1))
+
+
+def check_counts(cache: Cache, new: np.ndarray) -> None:
+    """`new` says how many tokens each row is to take."""
+    if is_traced(cache.position, limit := cache.limit):
         return
-    held, new = np.asarray(cache.position), np.asarray(mask).sum(-1)
+    held, limit = np.asarray(cache.position), np.broadcast_to(limit, new.shape)
     if held.min() < 0:
         raise InputError(f"a cache's position cannot be {held.min()}")
-    row = np.argmax(held + new)
-    if held[row] + new[row] > cache.length:
-        raise InputError(f"{new[row]} tokens do not fit in a cache of {cache.length} that holds {held[row]}")
+    row = np.argmax(held + new - limit)
+    if held[row] + new[row] > limit[row]:
+        why = " (it was begun with LongRoPE's short divisors)" if limit[row] < cache.length else ""
+        raise InputError(f"{new[row]} tokens do not fit in a cache of {limit[row]} that holds {held[row]}{why}")
 
 
 def check_positions(config: Config, cache: Cache | None, mask: Any, positions: Any) -> None:

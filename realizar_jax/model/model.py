@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from realizar_jax.errors import InputError
 from realizar_jax.model.config import Config
@@ -82,20 +82,22 @@ class Model:
     def nbytes(self) -> int:
         return sum(leaf.nbytes for leaf in jax.tree.leaves(self))
 
-    def kernels(self) -> dict[str, str]:
-        """Which kernel serves each operation on this model's device, such as `{"Q4_K": "avx2", ...}`."""
-        device = self.device
+    def kernels(
+        self, *, rows: int = 1, cache_dtype: DTypeLike | None = None, window: int | None = None
+    ) -> dict[str, str]:
+        """Which kernel serves each operation of a decode step, such as `{"Q4_K": "avx2", ...}`."""
+        device, dtype = self.device, self.cache_dtype if cache_dtype is None else jnp.dtype(cache_dtype)
         kernels = backend("cuda" if "cuda" in device.client.platform_version else device.platform, self.options)
         served: dict[str, set[str]] = defaultdict(set)
         for name, weight in {**self.weights, "head": self.output_head}.items():
             if len(weight.shape) > 1 and not name.endswith(("embedding", "conv")):
                 stored = weight.data if isinstance(weight, RearrangedArray) else weight
-                kernel = kernels and kernels.matmul_kernel(stored, self.options)
+                kernel = kernels and kernels.matmul_kernel(stored, self.options, rows)
                 served[format_of(weight).name].add(kernel or "reference")
         config = self.config
         pairs = 0 if config.rope_base is None else config.rope_pairs
         for half in filter(None, (layer.attention for layer in self.layers)):
-            kind = AttentionKind(config.head_size, self.cache_dtype, pairs, half.scale, config.score_cap, half.window)
+            kind = AttentionKind(config.head_size, dtype, pairs, half.scale, config.score_cap, half.window or window)
             served["attention"].add((kernels and kernels.attention_kernel(kind)) or "reference")
         if any(layer.delta for layer in self.layers):
             kernel = kernels and kernels.delta_kernel(config.delta_key_size, config.delta_value_size)

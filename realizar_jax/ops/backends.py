@@ -32,8 +32,8 @@ class Backend(Protocol):
 
     def recur(self, call: Any) -> Any: ...
 
-    def matmul_kernel(self, weight: Weight, options: Options) -> str | None:
-        """The name of the kernel that multiplies by `weight`, or None if the definition does."""
+    def matmul_kernel(self, weight: Weight, options: Options, tokens: int = 1) -> str | None:
+        """The name of the kernel that multiplies that many tokens by `weight`, or None if the definition does."""
 
     def attention_kernel(self, kind: AttentionKind) -> str | None: ...
 

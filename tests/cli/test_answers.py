@@ -112,3 +112,23 @@ def test_ctrl_c_drops_the_turn_at_a_terminal_and_ends_a_pipe(command, tiny, expe
 def test_a_prompt_from_standard_input(command, tiny, expected):
     result = command("run", tiny.folder, "-", "--json", *SHORT, stdin="\ufeffTwo\r\nlines\r\n".encode())
     assert json.loads(result.out)["text"] == expected([said("user", "Two\nlines")])
+
+
+def test_chat_reads_only_what_is_new(command, tiny):
+    result = command("chat", tiny.folder, *SHORT, stdin=b"Hi\nHi\n")
+    first, second = map(int, re.findall(r"prefill: (\d+) tokens", result.err))
+    assert second < 20 < first
+
+
+def test_drafts_change_no_answer(command, tiny, expected):
+    for draft in ("lookup", tiny.folder):
+        result = command("run", tiny.folder, "Hi", "--raw", *SHORT, "--draft", draft)
+        assert result.out == expected("Hi") + "\n"
+    assert re.search(r"guesses: (\d+) right of \1\b", result.err)
+
+
+def test_a_schema_from_a_file_and_a_penalty_without_a_draw(command, tiny, tmp_path):
+    (schema := tmp_path / "schema.json").write_text('{"enum": ["é", 7]}\r\n', encoding="utf-8-sig")
+    flags = ("--json-schema", schema, "--repetition-penalty", 1.2, "--cache-dtype", "int8")
+    assert json.loads(command("run", tiny.folder, "Hi", *flags).out) in ("é", 7)
+    assert "cannot be read" in command("run", tiny.folder, "Hi", "--grammar", tmp_path / "absent").err

@@ -2,20 +2,22 @@ import jax
 import pytest
 
 import realizar_jax as rj
-from tests.tiny_models import save_tiny
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
+def tiny(twins):
     """A tiny model in exact precision, with a context of 256, and its transformers twin."""
-    folder = tmp_path_factory.mktemp("tiny")
-    reference = save_tiny(folder, "llama")
-    return rj.load(folder, precision="exact"), reference
+    return twins("llama")
 
 
 @pytest.fixture(scope="session")
 def model(tiny):
     return tiny[0]
+
+
+@pytest.fixture(scope="session")
+def tokenizer(smollm2):
+    return rj.load_tokenizer(smollm2)
 
 
 @pytest.fixture

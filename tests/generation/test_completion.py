@@ -14,11 +14,6 @@ CHAT = [{"role": "user", "content": "Hi"}]
 
 
 @pytest.fixture(scope="module")
-def tokenizer(smollm2):
-    return rj.load_tokenizer(smollm2)
-
-
-@pytest.fixture(scope="module")
 def reciting(tokenizer):
     """Makes a model that follows each token of some texts with the next, and any other token with the end token."""
     config = replace(PRESETS["tiny"], vocab_size=tokenizer.vocab_size, width=32, layers=1, eos_tokens=(END,))
@@ -100,7 +95,7 @@ def test_a_stream_can_be_given_up(reciting, tokenizer):
     [
         ("", {}, "empty"),
         (["a", ""], {}, "empty"),
-        *((bad, {}, "string or a list of chat messages") for bad in ([], None, [1, 2], CHAT[0], b"a")),
+        *((bad, {}, "string or a list of chat messages") for bad in (None, [1, 2], CHAT[0], b"a")),
         ("a " * 3000, {}, "do not fit"),
         *(("a", {"stop": bad}, "stop") for bad in ("", ["a", 3], 3)),
         *(("a", {"seed": bad}, "seed") for bad in (-1, 1.5, 2**63)),
@@ -122,3 +117,37 @@ def test_chat_options_reach_the_template(tokenizer, reciting, smollm2):
 def test_with_jit_disabled(tokenizer, reciting):
     with jax.disable_jit():
         assert rj.complete(reciting("A b c"), tokenizer, ["A"] * 5)[0].text == " b c"
+
+
+def test_no_prompts_give_no_results(reciting, tokenizer):
+    assert rj.complete(reciting(), tokenizer, [], sampler=rj.Sampler()) == []
+
+
+def test_stop_strings_and_limits_in_fewer_slots_than_prompts(reciting, tokenizer):
+    model = reciting("\none two three", "red green blue black white")
+    results = rj.complete(model, tokenizer, ["\n", "red"] * 3, stop=" two", max_new_tokens=[9, 1, 1, 9, 9, 2], slots=2)
+    assert [result.text for result in results] == [
+        "one",
+        " green",
+        "one",
+        " green blue black white",
+        "one",
+        " green blue",
+    ]
+
+
+def test_each_sample_has_a_seed_and_log_probabilities(reciting, tokenizer):
+    model, options = reciting(), {"sampler": rj.Sampler(temperature=5), "max_new_tokens": 6}
+    results = rj.complete(model, tokenizer, "a", samples=2, top_logprobs=2, **options)
+    assert (
+        results[0].text != results[1].text == rj.complete(model, tokenizer, "a", seed=results[1].seed, **options).text
+    )
+    end_logit = (1 / 32 + model.config.norm_epsilon) ** -0.5  # The others are zero.
+    other = -np.log(np.exp(end_logit) + tokenizer.vocab_size - 1)
+    np.testing.assert_allclose(results[0].logprobs, [other] * 6, atol=1e-3)
+    assert results[0].top_logprobs[0] == pytest.approx({END: other + end_logit, 0: other}, abs=1e-3)
+
+
+def test_text_is_refused_under_jit(reciting, tokenizer):
+    with pytest.raises(rj.InputError, match="stop strings and grammars"):
+        jax.jit(lambda model: rj.complete(model, tokenizer, "a"))(reciting())

@@ -1,31 +1,45 @@
-import itertools
+import signal
+import subprocess
+import sys
 
 import numpy as np
 
-from realizar_jax.generation.driver import Driver, pace_of
+from realizar_jax.generation.driver import Driver
 from realizar_jax.generation.programs import Programs
 from realizar_jax.generation.request import make_request
 
+ENDLESS = """
+import signal, realizar_jax as rj
+from realizar_jax.generation.driver import Driver
+signal.signal(signal.SIGINT, signal.default_int_handler)
+model, deliver = rj.random_model("tiny"), Driver._deliver
+Driver._deliver = lambda *args: (print("running", flush=True), deliver(*args))[1]
+try:
+    rj.generate(model, [[1]], max_new_tokens=2**24, cache=rj.init_cache(model, 1, window=16))
+except KeyboardInterrupt:
+    print("then", rj.generate(model, [[1]], max_new_tokens=3, cache=rj.init_cache(model, 1, window=16)).lengths)
+"""
 
-def start(model):
-    return Driver(make_request(model, [[5, 9], [7]], max_new_tokens=200, sampler=None, key=None, eos=()))
 
-
-def test_an_interrupted_generation_has_run_only_a_little_ahead(model):
-    driver = start(model)
-    pieces = driver.pieces()
-    read = sum(piece.tokens.shape[1] for piece in itertools.islice(pieces, 3))
-    pieces.close()
-    assert read < driver.cache.position[1] <= read + pace_of(model.device.platform).steps
+def test_ctrl_c_stops_a_generation_that_would_take_hours_and_the_model_still_works():
+    with subprocess.Popen([sys.executable, "-c", ENDLESS], stdout=subprocess.PIPE, text=True) as child:
+        try:
+            assert [child.stdout.readline() for _ in range(9)] == ["running\n"] * 9
+            child.send_signal(signal.SIGINT)
+            assert child.communicate(timeout=300)[0].endswith("then [3]\n")
+        finally:
+            child.kill()
 
 
 def test_a_stopped_row_takes_no_more_steps_and_the_other_goes_on(model):
-    driver = start(model)
-    pieces = driver.pieces(streaming=True)
-    first = next(pieces)
-    driver.stop(0)
-    tokens = np.hstack([piece.tokens for piece in (first, *pieces)])
-    assert (tokens >= 0).sum(-1).tolist() == [2, 200]
+    driver = Driver(
+        make_request(model, np.array([2, 1]), max_new_tokens=200, eos=()), [np.int32([5, 9]), np.int32([7])]
+    )
+    lengths = [0, 0]
+    for piece in driver.pieces(streaming=True):
+        driver.stop(0)
+        lengths[piece.row] += len(piece.choices.tokens)
+    assert lengths == [2, 200]
     assert driver.cache.position.tolist() == [3, 200]
 
 

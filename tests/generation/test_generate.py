@@ -11,32 +11,19 @@ import transformers
 
 import realizar_jax as rj
 from realizar_jax.generation import driver
-from realizar_jax.generation.loop import advance, begin
+from realizar_jax.generation.choosing import Reading, begin
+from realizar_jax.generation.drafts import Guesser
+from realizar_jax.generation.loop import State, advance
+from realizar_jax.generation.pace import Pace
 from realizar_jax.generation.programs import Programs
 from realizar_jax.generation.request import make_request
-from tests.tiny_models import reference_logits, save_tiny
+from tests.generation.references import assert_greedy, assert_same, reference_greedy, reference_logprobs
+from tests.tiny_models import save_tiny
 
 PROMPTS = [[5, 9], list(range(10, 30))]
 KEYS = jax.random.split(jax.random.key(0))
 SAMPLER = rj.Sampler(temperature=1.3, top_k=50, top_p=0.9)
 generate = functools.partial(rj.generate, max_new_tokens=16, eos=())
-
-
-def reference_greedy(reference, prompt, count):
-    ids = torch.tensor([prompt])
-    options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
-    return reference.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
-
-
-def reference_logprobs(reference, prompt, tokens):
-    logits = reference_logits(reference, [prompt + tokens])[0, len(prompt) - 1 : -1]
-    return torch.tensor(logits).log_softmax(-1)[range(len(tokens)), tokens].numpy()
-
-
-def assert_greedy(out, reference, prompts):
-    for prompt, tokens, logprobs in zip(prompts, out.tokens.tolist(), np.asarray(out.logprobs), strict=True):
-        assert tokens == reference_greedy(reference, prompt, len(tokens))
-        np.testing.assert_allclose(logprobs, reference_logprobs(reference, prompt, tokens), atol=1e-4)
 
 
 def left_padded(prompts, filler):
@@ -67,16 +54,16 @@ def test_padding_changes_nothing(tiny):
     assert out.lengths.tolist() == [16, 16]
 
 
-@pytest.mark.parametrize("pace", [driver.Pace((4, 8), 3, fixed=False), driver.Pace((8,), 4, fixed=True)])
-def test_results_do_not_depend_on_how_the_work_is_cut(model, monkeypatch, pace):
+@pytest.mark.parametrize(("fixed", "slots"), [(False, 2), (True, 2), (True, 1)])
+def test_results_do_not_depend_on_how_the_work_is_cut(model, monkeypatch, fixed, slots):
+    pace = Pace(chunks=(4, 8), chunk_tokens=16, steps=4, fixed=fixed, slots=2, staged=2)
     end = generate(model, PROMPTS, sampler=SAMPLER, key=KEYS).tokens[0, 6]
     expected = generate(model, PROMPTS, sampler=SAMPLER, key=KEYS, eos=end)
     monkeypatch.setattr(driver, "pace_of", lambda platform: pace)
-    out = generate(model, PROMPTS, sampler=SAMPLER, key=KEYS, eos=end)
-    for field in ("tokens", "lengths", "finish"):
-        np.testing.assert_array_equal(getattr(out, field), getattr(expected, field))
-    np.testing.assert_array_equal(out.cache.position, expected.cache.position)
-    np.testing.assert_allclose(out.logprobs, expected.logprobs, atol=1e-5)
+    out = generate(model, PROMPTS, sampler=SAMPLER, key=KEYS, eos=end, slots=slots)
+    assert_same(out, expected)
+    if slots == 2:
+        np.testing.assert_array_equal(out.cache.position, expected.cache.position)
 
 
 def test_draws_do_not_depend_on_batch_mates(model):
@@ -189,14 +176,20 @@ def test_logits_that_are_not_finite_raise(model, step):
 
 
 def test_new_values_in_the_same_buckets_compile_nothing(model, compilations):
-    keys = [jax.random.key(1), jax.random.PRNGKey(2), jax.random.key(3)]
+    keys = [jax.random.key(1), jax.random.PRNGKey(2), jax.random.split(KEYS[0], 3)]
     prompts = [[[1, 2]] * 3, [[3] * 32, [4], [5]], np.ones((3, 17), np.int16)]
-    samplers = [rj.Sampler(0), rj.Sampler(2, 90, 0.5, 0.1), rj.Sampler([0.5, 0, 1])]
+    samplers = [
+        rj.Sampler(0),
+        rj.Sampler(2, 90, 0.5, 0.1, 1.2, 0.1, 0.2, 0.9),
+        rj.Sampler([0.5, 0, 1], logit_bias={4: 2}),
+    ]
     compilations.clear()
     first = generate(model, prompts[0], sampler=SAMPLER, key=keys[0])
-    assert len(compilations) == 4
+    assert len(compilations) == first.stats.compilations == 4
     assert first.stats.compile_seconds > 0
-    for prompt, sampler, key, limit, eos in zip(prompts, samplers, keys, (1, 7, 200), (None, 3, range(8)), strict=True):
+    for prompt, sampler, key, limit, eos in zip(
+        prompts, samplers, keys, (1, [7, 2, 9], 200), (None, 3, range(8)), strict=True
+    ):
         again = rj.generate(model, prompt, max_new_tokens=limit, sampler=sampler, key=key, eos=eos)
         assert again.stats.compile_seconds == 0
     rj.generate(model, prompts[0], max_new_tokens=3, sampler=SAMPLER, key=keys[0], cache=first.cache)
@@ -220,22 +213,27 @@ def test_threads_get_what_they_get_alone(model):
         assert list(pool.map(run, range(8))) == alone
 
 
-def test_the_loop_copies_no_cache_or_weight():
+@pytest.mark.parametrize(("draft", "window"), [(None, None), ("lookup", 70)])
+def test_the_loop_copies_no_cache_or_weight(draft, window):
     model = rj.random_model("tiny", device="cpu")
-    request = make_request(model, [[1]], max_new_tokens=9, sampler=None, key=None, eos=None)
-    cache = rj.init_cache(model, 1, 200)
-    rows = jax.eval_shape(begin, np.zeros((1, 512), np.float32), cache.position, request.rules)
-    program = Programs(model.device).compile(advance, model, cache, rows, request.rules, np.int32(1), width=8)
-    assert program.memory_analysis().alias_size_in_bytes == sum(leaf.nbytes for leaf in jax.tree.leaves(cache))
+    request, cache = (
+        make_request(model, np.ones(1, int), max_new_tokens=9, draft=draft),
+        rj.init_cache(model, 1, 200, window=window),
+    )
+    rows, _ = jax.eval_shape(
+        begin, model, Reading.of(np.zeros((1, 256), np.float32), cache, model.config), request.rules
+    )
+    state = State(cache, rows, draft and Guesser.start(request.draft, cache))
+    program = Programs(model.device).compile(advance, model, request.draft, state, request.rules, np.int32(1), width=8)
+    assert program.memory_analysis().alias_size_in_bytes >= cache.nbytes
     copied = set(re.findall(r"\[([\d,]+)\]\S* copy\(", program.as_text()))
-    large = {",".join(map(str, leaf.shape)) for leaf in jax.tree.leaves((model, cache)) if leaf.ndim > 1}
+    large = {",".join(map(str, leaf.shape)) for leaf in jax.tree.leaves((model, cache.layers)) if leaf.ndim > 1}
     assert not copied & large
 
 
 @pytest.mark.parametrize(
     ("prompts", "options", "message"),
     [
-        ([], {}, "empty"),
         ([[1], []], {}, "prompt 1 is empty"),
         ([[1], [2]], {"mask": [[0], [1]]}, "prompt 0 is empty"),
         ([[1], [2]], {"mask": [[1, 1], [1]]}, "mask"),
@@ -249,6 +247,13 @@ def test_the_loop_copies_no_cache_or_weight():
         *(([[1]], {"max_new_tokens": bad}, "max_new_tokens") for bad in (0, -1, 2.5, None, 10**12)),
         ([[1]], {"eos": [96]}, "96 is outside"),
         ([[1]], {"eos": "</s>"}, "eos"),
+        ([[1]], {"eos": [[1], [2]]}, "eos has 2 values for 1 rows"),
+        ([[1], [2]], {"max_new_tokens": [1, 2, 3]}, "3 values for 2 rows"),
+        ([[1]], {"samples": 0}, "samples"),
+        ([[1]], {"slots": 0}, "slots"),
+        ([[1]], {"top_logprobs": 97}, "top_logprobs"),
+        ([[1]], {"draft": "ngram"}, "draft must be"),
+        ([[1]], {"cache_dtype": "int4"}, "int4"),
         ([[1]], {"sampler": SAMPLER}, "needs a key"),
     ],
 )

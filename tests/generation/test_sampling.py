@@ -20,13 +20,14 @@ def draws(logits, **settings):
     return np.bincount(rj.sample(np.tile(row, (DRAWS, 1)), rj.Sampler(**settings), KEY), minlength=VOCAB)
 
 
-def reference_probabilities(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+def reference_probabilities(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, typical_p=1.0):
     scores = torch.tensor(logits, dtype=torch.float64)[None]
     for warper in (
         transformers.TemperatureLogitsWarper(temperature),
         transformers.TopKLogitsWarper(top_k or len(logits)),
         transformers.TopPLogitsWarper(top_p),
         transformers.MinPLogitsWarper(min_p),
+        *([transformers.TypicalLogitsWarper(typical_p)] if typical_p < 1 else []),
     ):
         scores = warper(None, scores)
     return scores.softmax(-1)[0].numpy()
@@ -47,6 +48,8 @@ def reference_probabilities(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0
         {"min_p": 0.1},
         {"min_p": 1.0},
         {"temperature": 2.0, "top_k": 200, "top_p": 0.6, "min_p": 0.25},
+        {"typical_p": 0.3},
+        {"temperature": 2.0, "top_k": 200, "top_p": 0.8, "min_p": 0.1, "typical_p": 0.6},
     ],
     ids=str,
 )
@@ -69,6 +72,9 @@ def test_draws_follow_transformers_distribution(settings):
         ([0.5, 0.3, 0.15, 0.05], {"min_p": 0.4}, [0, 1]),
         ([0.5, 0.3, 0.15, 0.05], {"temperature": 0.5, "top_p": 0.6}, [0]),
         ([0.25] * 4, {"top_p": 0.4}, [0, 1]),
+        ([0.25] * 4, {"top_p": 0.4, "typical_p": 0.99}, [0, 1]),
+        ([0.4, 0.3, 0.2, 0.1], {"typical_p": 1e-60}, [1]),
+        ([0.4, 0.3, 0.2, 0.1], {"logit_bias": {0: -np.inf, 3: 2}, "top_k": 2}, [1, 3]),
         ([0.4, 0.25, 0.25, 0.1], {"top_k": 2}, [0, 1, 2]),
         ([0.3, 0.5, 0.2], {"top_p": 1e-60}, [1]),
         ([0.3, 0.5, 0.2], {"temperature": 1e-42}, [1]),
@@ -105,7 +111,7 @@ def test_each_row_has_its_own_settings_and_key():
     assert alone[0] == logits[0].argmax()
     for key in (keys, jax.random.key_data(keys), list(keys)):
         assert rj.sample(logits, rj.Sampler(*settings), key).tolist() == alone
-    assert jax.vmap(rj.sample)(logits, rj.Sampler(*settings, np.zeros(4)), keys).tolist() == alone
+    assert jax.vmap(rj.sample)(logits, rj.Sampler(*settings).for_rows(4), keys).tolist() == alone
 
 
 @pytest.mark.parametrize(
@@ -115,6 +121,12 @@ def test_each_row_has_its_own_settings_and_key():
         *(("top_k", value) for value in (-1, 1.5, True, 2**31, 2**70)),
         *(("top_p", value) for value in (0, 1.1)),
         ("min_p", 2),
+        ("typical_p", 0),
+        ("repetition_penalty", 0),
+        ("frequency_penalty", np.inf),
+        ("presence_penalty", np.nan),
+        *(("logit_bias", value) for value in ({"a": 1}, {-1: 1}, {1: np.nan}, {1: np.inf}, {1: "a"}, 3)),
+        ("processor", print),
     ],
 )
 def test_bad_settings_are_refused_by_name(field, value):
@@ -127,9 +139,12 @@ def test_bad_settings_are_refused_by_name(field, value):
     [
         ((np.zeros((2, 3)), rj.Sampler()), "needs a key"),
         ((np.zeros((2, 3)), rj.Sampler(), 42), "jax.random.key"),
-        ((np.zeros((2, 3)), rj.Sampler(), jax.random.split(KEY, 3)), "each of 2 rows"),
+        ((np.zeros((2, 3)), rj.Sampler(), jax.random.split(KEY, 3)), "key has 3 values for 2 rows"),
         ((np.zeros((2, 3)), rj.Sampler(top_k=[1, 2, 3]), KEY), "3 values for 2 rows"),
         ((np.zeros((2, 3)), 0.7, KEY), "must be a Sampler"),
+        ((np.zeros((2, 3)), rj.Sampler(0, logit_bias={3: 1})), "outside the vocabulary of 3"),
+        ((np.zeros((2, 3)), rj.Sampler(0, logit_bias=[1, 2])), "2 numbers for a vocabulary of 3"),
+        ((np.zeros((2, 3)), rj.Sampler(0, presence_penalty=1)), "needs the earlier tokens"),
         ((np.zeros((2, 1, 3)),), "shape"),
     ],
 )

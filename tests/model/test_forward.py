@@ -1,4 +1,5 @@
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -129,24 +130,11 @@ def test_a_cache_that_does_not_suit_is_refused(model):
         rj.forward(model, TOKENS, rj.init_cache(model, 3, 9))
     cache = rj.init_cache(model, 2, 9)
     with pytest.raises(rj.RealizarError, match="another model"):
-        rj.forward(model, TOKENS, rj.Cache(cache.layers[:1], cache.position, cache.length))
-    with pytest.raises(rj.RealizarError, match="length must be a positive integer"):
+        rj.forward(model, TOKENS, replace(cache, layers=cache.layers[:1]))
+    with pytest.raises(rj.RealizarError, match="length must be a static integer from 1"):
         rj.init_cache(model, 1, 0)
-    with pytest.raises(rj.RealizarError, match="int8"):
-        rj.init_cache(model, 1, 1, dtype="int8")
-
-
-@pytest.mark.parametrize("precision", ["fast", "exact"])
-def test_on_the_cpu_kernels_logits_have_the_same_bits_however_tokens_arrive(precision):
-    model = rj.random_model("tiny", precision=precision, device="cpu")
-    if "reference" in model.kernels().values():
-        pytest.skip("there are no kernels for this processor")
-    tokens = np.random.default_rng(2).integers(0, 512, (3, 70))
-    together, cache = np.asarray(rj.forward(model, tokens).logits), rj.init_cache(model, 1, 256)
-    for index in range(70):
-        out = rj.forward(model, tokens[1:2, index : index + 1], cache)
-        np.testing.assert_array_equal(out.logits[0, 0], together[1, index])
-        cache = out.cache
+    with pytest.raises(rj.RealizarError, match="int4"):
+        rj.init_cache(model, 1, 1, dtype="int4")
 
 
 def test_ids_of_a_narrow_type(model):
@@ -156,7 +144,7 @@ def test_ids_of_a_narrow_type(model):
 
 def test_a_cache_wound_back_too_far_is_refused_or_gives_nan(model):
     cache = rj.init_cache(model, 2, 16)
-    cache = rj.Cache(cache.layers, np.int32([-4, 0]), cache.length)
+    cache = replace(cache, position=np.int32([-4, 0]))
     with pytest.raises(rj.RealizarError, match="position cannot be -4"):
         rj.forward(model, TOKENS, cache)
     assert np.isnan(jax.jit(rj.forward)(model, TOKENS, cache).logits[:, -1]).mean(-1).tolist() == [1, 0]

@@ -19,7 +19,7 @@ from realizar_jax.weights.packed import Weight, format_of
 from realizar_jax.weights.panels import PANEL_ROWS, PanelArray
 
 
-def matmul_kernel(weight: Weight, options: Options) -> str | None:
+def matmul_kernel(weight: Weight, options: Options, tokens: int = 1) -> str | None:
     isa = instruction_set()
     served = isinstance(weight, PanelArray) and weight.data.dtype == weight.storage(weight.format, weight.shape).dtype
     experts_share_panels = len(weight.shape) == 3 and weight.shape[1] % PANEL_ROWS

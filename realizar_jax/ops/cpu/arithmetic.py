@@ -108,8 +108,7 @@ class ByteArithmetic(Arithmetic):
         return self.isa.byte_tile
 
     def write_record(self, record: Value, activations: Value) -> None:
-        # Compared as integers, NaN is the largest, so it reaches the scale and from there every result.
-        largest = (activations.view(I32) & 0x7FFFFFFF).fold(Value.maximum).view(F32)
+        largest = maths.largest_magnitude(activations)
         codes = maths.nearest_integer(activations * (127 / largest.maximum(SMALLEST_GROUP_MAXIMUM)))
         scale = largest * (1 / 127)
         halves = [-half.sum() for half in codes.split(2)]

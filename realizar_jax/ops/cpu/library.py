@@ -15,6 +15,7 @@ import llvmlite
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from realizar_jax.ops.cache_folder import cache_folder
 from realizar_jax.ops.cpu import isa as instruction_sets
 from realizar_jax.ops.cpu import xla_abi
 from realizar_jax.ops.cpu.isa import InstructionSet
@@ -61,11 +62,6 @@ def register(generator: Generator, isa: InstructionSet, *parameters: Hashable) -
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(_addresses[name]), platform="cpu")
             _registered.add(name)
     return name
-
-
-def cache_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
-    return Path(os.environ.get("REALIZAR_CACHE") or Path(home, "realizar-jax"), "kernels")
 
 
 @functools.cache
@@ -116,7 +112,7 @@ def _compile(generator: Generator, name: str, isa: InstructionSet, parameters: t
 
 def _cached(name: str, make: Callable[[], bytes]) -> bytes:
     """The cache only saves time, so an entry that is damaged or cannot be written is no error."""
-    path = cache_folder() / name
+    path = cache_folder() / "kernels" / name
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:

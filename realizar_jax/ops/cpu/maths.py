@@ -17,6 +17,11 @@ def nearest_integer(x: Value) -> Value:
     return (x + _ROUNDER).view(I32) - _ROUNDER_BITS
 
 
+def largest_magnitude(x: Value) -> Value:
+    """Compared as integers, NaN is the largest, so it is never lost."""
+    return (x.view(I32) & 0x7FFFFFFF).fold(Value.maximum).view(F32)
+
+
 def exp(x: Value) -> Value:
     """Within about two float32 steps. Gives zero below -87, and stops growing at 88."""
     power, rest, slope = _exp_parts(x)

@@ -23,6 +23,8 @@ from realizar_jax.weights.formats import Format
 from realizar_jax.weights.packed import format_of
 from realizar_jax.weights.panels import PANEL_ROWS
 
+_MOST_DECODED = 64  # More tokens than this are a prompt, where a last tile that is too large matters little.
+
 
 @dataclass(frozen=True)
 class _Matrix:
@@ -87,9 +89,9 @@ def project_panels(call: Project, isa: InstructionSet, rounding: Rounding) -> Ar
 
 def _variant(call: Project, arithmetic: Arithmetic) -> _Variant:
     tokens, largest = call.real.size, arithmetic.largest_tile
-    if call.choice is None:
+    if call.choice is None and tokens > _MOST_DECODED:
         few, many = {tile_size(arithmetic, tokens): tokens}, tokens
-    else:  # Any number of the tokens may choose one expert.
+    else:  # Any number of the tokens may be real, or choose one expert.
         few = {tile_size(arithmetic, count): count for count in range(1, min(tokens, largest) + 1)}
         many = tokens if tokens <= largest else 2 * largest
 

@@ -24,9 +24,8 @@ def has_kernels() -> bool:
     return cards == {"9.0"} and jax.__version_info__ >= (0, 11, 2)
 
 
-def matmul_kernel(weight: Weight, options: Options) -> str:
-    """The name is that of the kernel for a few tokens. XLA takes all larger products."""
-    if has_kernels() and options.precision == "fast" and len(weight.shape) == 2:
+def matmul_kernel(weight: Weight, options: Options, tokens: int = 1) -> str:
+    if has_kernels() and tokens <= _MOST_KERNEL_TOKENS and options.precision == "fast" and len(weight.shape) == 2:
         from realizar_jax.ops.gpu.hopper import projection
 
         if projection.reads(weight):
@@ -59,7 +58,7 @@ def project(call: Project) -> Arrays:
         return project_apart(call, experts.multiply, lambda _: True)
 
     def serves(weight: Weight) -> bool:
-        return call.real.size <= _MOST_KERNEL_TOKENS and matmul_kernel(weight, call.options) == "hopper"
+        return matmul_kernel(weight, call.options, call.real.size) == "hopper"
 
     fused_gate = call.gated and call.activation == "silu" and len(set(map(format_of, call.weights))) == 1
     if all(map(serves, call.weights)) and call.norm_bias is None and (call.activation is None or fused_gate):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from realizar_jax.ops import cpu
 from realizar_jax.ops.attention import attend_unfused
+from realizar_jax.ops.storage import to_bytes
 from tests.ops.calls import attention, normal, on_kernels, relative_error
 
 reference = jax.jit(attend_unfused)
@@ -15,7 +16,7 @@ reference = jax.jit(attend_unfused)
 
 def assert_agrees(call):
     """A new key may round to the next 16-bit value, since the two sides fuse their products differently."""
-    tolerance = {"float32": 2e-6, "float16": 5e-5, "bfloat16": 4e-4}[call.keys.dtype.name]
+    tolerance = {"float32": 2e-6, "int8": 2e-6, "float16": 5e-5, "bfloat16": 4e-4}[call.keys.dtype.name]
     actual, expected = (list(map(np.float32, side)) for side in (on_kernels(cpu.attend, call), reference(call)))
     assert np.isfinite(actual[0]).all()
     for ours, theirs in zip(actual, expected, strict=True):
@@ -93,3 +94,23 @@ def test_the_cache_passed_in_is_left_alone():
     before = np.array(call.keys)
     jax.block_until_ready(on_kernels(cpu.attend, call))
     np.testing.assert_array_equal(call.keys, before)
+
+
+@pytest.mark.parametrize(("size", "tokens"), [(80, 1), (128, 40)])
+def test_a_cache_of_bytes(each_isa, size, tokens):
+    call = attention([70, 0], tokens, 4, 2, size, 120, pairs=0)
+    (keys, key_scales), (values, value_scales) = to_bytes(call.keys), to_bytes(call.values)
+    assert_agrees(call.with_cache((keys, values, key_scales, value_scales)))
+
+
+@settings(max_examples=6)
+@given(held=st.lists(st.integers(0, 2000), min_size=2, max_size=2), tokens=st.sampled_from([1, 59]))
+def test_a_ring_with_more_sinks_than_a_block(held, tokens):
+    call, rng = attention(held, tokens, 2, 1, 16, 256), np.random.default_rng(1)
+    ring = replace(call, ring=True, window=70, sinks=66, sink_cos=call.sin, sink_sin=call.cos)
+    assert_agrees(ring.with_cache(tuple(normal(rng, *call.keys.shape) for _ in range(2))).checked())
+
+
+@pytest.mark.parametrize(("tokens", "window"), [(1, None), (40, None), (40, 600)])
+def test_a_cache_of_more_blocks_than_the_definition_takes_at_once(tokens, window):
+    assert_agrees(attention([2200, 1500], tokens, 2, 1, 16, 2300, window=window))

@@ -1,0 +1,145 @@
+"""How a row takes its next token, and when it ends."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float32, Int32
+
+from realizar_jax.generation.penalties import Logits, Past, count_tokens, penalised, processed
+from realizar_jax.generation.results import Finish
+from realizar_jax.generation.rows import where_rows
+from realizar_jax.generation.sampler import Draw, Processor, Step
+from realizar_jax.generation.sampling import choose, shift
+from realizar_jax.generation.steps import Hidden, logits_of
+from realizar_jax.model.cache import ENDLESS, Cache
+from realizar_jax.model.config import Config
+from realizar_jax.model.model import Model
+from realizar_jax.weights.packed import static
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Rules:
+    """How rows choose and when they end. Every array has a leading axis of rows, but for a processor's."""
+
+    draw: Draw | None
+    eos: Any
+    """End tokens, padded with -1."""
+    max_new_tokens: Any
+    row: Any
+    """Each one's index in the call."""
+    allowed: Any = None
+    """A grammar's verdict on the next token: a bit for each, in words of 32."""
+    top: int = static()
+    """How many alternatives are reported."""
+
+    def of_rows(self, rows: Any) -> Self:
+        def is_shared(node: Any) -> bool:
+            return isinstance(node, Processor)
+
+        return jax.tree.map(lambda node: node if is_shared(node) else node[rows], self, is_leaf=is_shared)
+
+
+class Reading(NamedTuple):
+    """What rows begin from, once their prompts are in a cache. No shape depends on the cache's length."""
+
+    hidden: Hidden
+    token: Int32[Array, " batch"]
+    position: Int32[Array, " batch"]
+    context: Int32[Array, " batch"]
+    prompted: Bool[Array, "batch vocab"]
+
+    @classmethod
+    def of(cls, hidden: Hidden, cache: Cache, config: Config) -> Self:
+        token = cache.tokens[jnp.arange(len(hidden)), (cache.position - 1) % cache.length]
+        context = jnp.broadcast_to(jnp.minimum(cache.limit, longest_context(config, cache)), token.shape)
+        return cls(hidden, token, cache.position, context, count_tokens(cache.held_tokens(), config.vocab_size) > 0)
+
+
+def longest_context(config: Config, cache: Cache | None) -> int:
+    """A ring outlasts the model's context, unless its positions are learned."""
+    return config.context_length if cache is None or cache.window is None or config.rope_base is None else ENDLESS
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Rows:
+    token: Int32[Array, " batch"]
+    """The latest, which the cache does not hold yet."""
+    lengths: Int32[Array, " batch"]
+    finish: Int32[Array, " batch"]
+    context: Int32[Array, " batch"]
+    """The most tokens that a row's cache may hold."""
+    past: Past | None
+
+    @property
+    def running(self) -> Bool[Array, " batch"]:
+        return self.finish == Finish.RUNNING
+
+
+class Choices(NamedTuple):
+    """Some tokens of each row, with -1 and 0 after them. They are JAX arrays in the loop, and NumPy's on the host."""
+
+    tokens: Int32[Any, "batch steps"]
+    logprobs: Float32[Any, "batch steps"]
+    top_tokens: Int32[Any, "batch steps top"]
+    top_logprobs: Float32[Any, "batch steps top"]
+
+    @classmethod
+    def blank(cls, rows: int, steps: int, top: int, xp: Any = jnp) -> Self:
+        shapes = ((rows, steps), (rows, steps, top))
+        return cls(*(part for shape in shapes for part in (xp.full(shape, -1, "int32"), xp.zeros(shape, "float32"))))
+
+    def with_step(self, step: "Choices", places: Int32[Array, " batch"], active: Bool[Array, " batch"]) -> Self:
+        index = jnp.arange(len(places)), jnp.where(active, places, self.tokens.shape[1])
+        return jax.tree.map(lambda old, new: old.at[index].set(new[:, 0], mode="drop") if old.size else old, self, step)
+
+
+def begin(model: Model, reading: Reading, rules: Rules) -> tuple[Rows, Choices]:
+    """The first token of each row."""
+    logits = jnp.where((reading.position <= reading.context)[:, None], logits_of(model, reading.hidden), jnp.nan)
+    past = None if rules.draw is None else Past.after_prompt(reading.prompted, rules.draw.sampler)
+    zeros = jnp.zeros_like(reading.position)
+    rows = Rows(reading.token, zeros, zeros + Finish.RUNNING, reading.context, past)
+    return extend(rows, logits, reading.position, rows.running, rules)
+
+
+def extend(rows: Rows, logits: Logits, position: jax.Array, active: jax.Array, rules: Rules) -> tuple[Rows, Choices]:
+    """Give each active row its next token. Draws are keyed by position, so they do not depend on how work is cut."""
+    preferred = shifted = shift(logits)
+    void, past = ~(active[:, None] & jnp.isfinite(shifted)), rows.past
+    if rules.draw is not None and past is not None:
+        sampler, step = rules.draw.sampler, Step(rows.token, rows.lengths, rules.row)
+        logits, state = processed(penalised(logits, sampler, past), sampler, past.state, step)
+        past = replace(past, state=where_rows(active, state, past.state))
+    if rules.allowed is not None:
+        bits = rules.allowed[..., None] >> jnp.arange(32, dtype=rules.allowed.dtype) & 1
+        logits = jnp.where(jax.lax.collapse(bits, 1)[:, : logits.shape[1]], logits, -jnp.inf)
+    if rules.draw is not None or rules.allowed is not None:
+        preferred = shift(logits)
+        void |= jnp.isnan(preferred)
+    token = choose(preferred, void, rules.draw, position)
+
+    log_total = jnp.log(jnp.exp(shifted).sum(-1))
+    chosen = 0 if preferred is shifted else shifted[jnp.arange(len(token)), token]
+    top_logits, top_tokens = jax.lax.top_k(shifted, rules.top) if rules.top else (shifted[:, :0], token[:, None][:, :0])
+    choice = (token, jnp.where(token >= 0, chosen - log_total, jnp.nan), top_tokens, top_logits - log_total[:, None])
+
+    lengths, finish = rows.lengths + (token >= 0), rows.finish
+    for reason, holds in (
+        (Finish.NOT_FINITE, token < 0),
+        (Finish.END_TOKEN, (token[:, None] == rules.eos).any(-1)),
+        (Finish.LENGTH, lengths >= rules.max_new_tokens),
+        (Finish.CONTEXT_FULL, position >= rows.context),
+    ):
+        finish = jnp.where(active & (finish == Finish.RUNNING) & holds, jnp.int32(reason), finish)
+    rows = Rows(
+        jnp.where(token >= 0, token, rows.token),
+        lengths,
+        finish,
+        rows.context,
+        None if past is None else past.with_tokens(token),
+    )
+    return rows, Choices(*(part[:, None] for part in choice))

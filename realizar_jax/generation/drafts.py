@@ -1,0 +1,167 @@
+"""Guessing the next tokens, from a row's own past or with a smaller model, and how many are worth guessing."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int32
+
+from realizar_jax.errors import InputError
+from realizar_jax.generation.choosing import Rows, Rules
+from realizar_jax.generation.penalties import penalised
+from realizar_jax.generation.rows import any_row
+from realizar_jax.generation.sampling import choose, shift
+from realizar_jax.generation.steps import decode_step, logits_of, read_chunk
+from realizar_jax.model.cache import Cache, init_cache
+from realizar_jax.model.model import Model
+
+Guesses = Int32[Array, "batch most"]
+"""Each row's come first, and -1 after them."""
+PerRow = Int32[Array, " batch"]
+
+MOST_GUESSES = 7
+_FIRST_GUESSES = 3
+_SHORTEST_MATCH, _LONGEST_MATCH = 2, 6
+_MOST_FAILURES = 6  # A row then rests for 31 tokens after each.
+_CATCH_UP = 16  # The tokens that a draft model reads at a time.
+_VOCABULARY_PADDING = 1024
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Draft:
+    model: Model | None
+    """None looks tokens up."""
+
+
+def as_draft(draft: Any, model: Model) -> Draft | None:
+    if isinstance(draft, Model):
+        ours, theirs = model.config.vocab_size, draft.config.vocab_size
+        if abs(ours - theirs) > _VOCABULARY_PADDING:
+            raise InputError(f"a draft model needs the model's own vocabulary of {ours}, and has {theirs} tokens")
+        return Draft(draft)
+    if draft is not None and not (isinstance(draft, str) and draft == "lookup"):
+        raise InputError(f"draft must be 'lookup', a Model or None, not {draft!r}")
+    return None if draft is None else Draft(None)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Guesser:
+    trust: PerRow
+    """How many tokens a row guesses next."""
+    failures: PerRow
+    """Its rounds with no right guess, less those with some."""
+    resumes: PerRow
+    """The position before which it does not guess."""
+    cache: Cache | None
+    """The draft model's. It holds only tokens that the model has chosen, and may lag behind."""
+    read: PerRow
+    """The model's position up to which the draft model has read."""
+
+    @classmethod
+    def start(cls, draft: Draft, cache: Cache) -> Self:
+        zeros, layout = jnp.zeros_like(cache.position), cache.layout
+        shape: dict[str, Any] = {"length": layout.length, "window": layout.window, "sinks": layout.sinks}
+        own = None if draft.model is None else init_cache(draft.model, len(zeros), **shape)
+        return cls(zeros + _FIRST_GUESSES, zeros, zeros, own, zeros)
+
+    def restarted(self, rows: Bool[Array, " batch"]) -> Self:
+        failures, resumes, read = (jnp.where(rows, 0, part) for part in (self.failures, self.resumes, self.read))
+        trust = jnp.where(rows, _FIRST_GUESSES, self.trust)
+        return type(self)(trust, failures, resumes, self.cache and self.cache.emptied(rows), read)
+
+    def judged(self, guessed: PerRow, accepted: PerRow, position: PerRow) -> Self:
+        """Right guesses double the next number. Wrong ones halve it, and more and more of them bring longer rests."""
+        failed = accepted == 0
+        trust = jnp.where(accepted == guessed, 2 * self.trust + 1, (self.trust + accepted) // 2).clip(1, MOST_GUESSES)
+        failures = (self.failures + jnp.where(failed, 1, -1)).clip(0, _MOST_FAILURES)
+        resumes = position + jnp.where(failed, (1 << failures) // 2 - 1, 0)
+        new, old = (trust, failures, resumes), (self.trust, self.failures, self.resumes)
+        trust, failures, resumes = (jnp.where(guessed > 0, *pair) for pair in zip(new, old, strict=True))
+        return replace(self, trust=trust, failures=failures, resumes=resumes)
+
+
+def wanted(draft: Draft, guesser: Guesser, cache: Cache, rows: Rows, rules: Rules) -> PerRow:
+    """How many tokens each row would guess now."""
+    room = jnp.minimum(rules.max_new_tokens - rows.lengths, rows.context - cache.position) - 1
+    ready = rows.running & (cache.position >= guesser.resumes)
+    if draft.model is None:
+        ready &= _match(cache, rows.token) > 0
+    return jnp.where(ready, jnp.minimum(guesser.trust, room), 0)
+
+
+def guess(
+    draft: Draft, guesser: Guesser, cache: Cache, rows: Rows, rules: Rules, counts: PerRow
+) -> tuple[Guesses, Guesser]:
+    if draft.model is not None:
+        return _by_model(draft.model, guesser, cache, rows, rules, counts)
+    # Past the end of what is known, the tokens since the match are taken to repeat.
+    distance, ahead = jnp.maximum(_match(cache, rows.token), 1)[:, None], jnp.arange(MOST_GUESSES)
+    guesses = _tokens_at(cache, rows.token, cache.position[:, None] + 1 - distance + ahead % distance)
+    return jnp.where((ahead < counts[:, None]) & (jax.lax.cummin(guesses, 1) >= 0), guesses, -1), guesser
+
+
+def _tokens_at(cache: Cache, latest: PerRow, slots: jax.Array) -> jax.Array:
+    held = jnp.take_along_axis(cache.tokens, slots % cache.length, 1)
+    return jnp.where(slots == cache.position[:, None], latest[:, None], held)
+
+
+def _match(cache: Cache, latest: PerRow) -> PerRow:
+    """How far back the longest repeat of a row's last tokens ends, the nearest among equals. Zero if there is none."""
+    length, position = cache.length, cache.position[:, None]
+    ending = _tokens_at(cache, latest, position - jnp.arange(_LONGEST_MATCH))
+    newest = (position - 1) % length - jnp.arange(length)
+    distance = 1 + jnp.where(newest < 0, newest + length, newest)
+    # Reduced as floats, for which XLA has vector code.
+    matching, sizes = jnp.ones(cache.tokens.shape, bool), jnp.zeros(cache.tokens.shape, jnp.float32)
+    for back in range(_LONGEST_MATCH):
+        matching &= (jnp.roll(cache.tokens, back, 1) == ending[:, back, None]) & (distance + back <= position)
+        sizes += matching
+    longest = sizes.max(-1, keepdims=True)
+    nearest = jnp.where(sizes == longest, distance.astype(jnp.float32), length).min(-1).astype(jnp.int32)
+    return jnp.where(longest[:, 0] >= _SHORTEST_MATCH, nearest, 0)
+
+
+def _by_model(
+    model: Model, guesser: Guesser, cache: Cache, rows: Rows, rules: Rules, counts: PerRow
+) -> tuple[Guesses, Guesser]:
+    """The draft model reads what it has missed, and then draws with the very keys that will judge its guesses."""
+    end, vocab_size = cache.position + 1, model.config.vocab_size
+
+    def lags(state: Any) -> jax.Array:
+        return (counts > 0) & (state[0] < end)
+
+    def catch_up(state: Any) -> Any:
+        read, own, hidden = state
+        slots = jnp.maximum(read, end - cache.length)[:, None] + jnp.arange(_CATCH_UP)
+        tokens, missed = _tokens_at(cache, rows.token, slots), lags(state)[:, None] & (slots < end[:, None])
+        hidden, own = read_chunk(model, tokens, missed & (tokens >= 0) & (tokens < vocab_size), own, hidden)
+        return jnp.where(missed, slots + 1, read[:, None]).max(-1), own, hidden
+
+    assert guesser.cache is not None
+    start = guesser.read, guesser.cache, jnp.full((len(counts), model.config.width), jnp.nan, jnp.float32)
+    read, own, hidden = jax.lax.while_loop(lambda state: any_row(lags(state)), catch_up, start)
+
+    def drawn(logits: jax.Array, index: Any, active: jax.Array) -> jax.Array:
+        if rules.draw is not None and rows.past is not None:
+            width = rows.past.prompted.shape[1]
+            logits = jnp.pad(logits[:, :width], ((0, 0), (0, max(0, width - vocab_size))), constant_values=-jnp.inf)
+            logits = penalised(logits, rules.draw.sampler, rows.past)
+        shifted = shift(logits)
+        return choose(shifted, jnp.isnan(shifted) | ~active[:, None], rules.draw, end + index)
+
+    def goes_on(state: Any) -> jax.Array:
+        index, guesses, _ = state
+        return (index < counts) & (guesses[:, index - 1] >= 0)
+
+    def step(state: Any) -> Any:
+        index, guesses, ahead = state
+        logits, ahead = decode_step(model, guesses[:, index - 1], ahead, mask=goes_on(state))
+        return index + 1, guesses.at[:, index].set(drawn(logits, index, goes_on(state))), ahead
+
+    first = drawn(logits_of(model, hidden), 0, counts > 0)
+    guesses, before = jnp.full((len(counts), MOST_GUESSES), -1, jnp.int32).at[:, 0].set(first), own.snapshot()
+    _, guesses, ahead = jax.lax.while_loop(lambda state: any_row(goes_on(state)), step, (jnp.int32(1), guesses, own))
+    return guesses, replace(guesser, cache=ahead.restored(before, jnp.ones_like(counts, bool)), read=read)

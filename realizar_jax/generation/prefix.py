@@ -1,0 +1,50 @@
+"""Keeping a cache from one prompt to the next, so that what they share is read once."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from realizar_jax.generation.pace import cache_length
+from realizar_jax.model.cache import Cache, cache_dtype, reach_for
+from realizar_jax.model.model import Model
+
+# A chat template may rewrite the end of the last prompt, as when it drops the opening of a thought.
+_UNSETTLED_TOKENS = 16
+
+
+class PrefixCache:
+    """Pass one to each `complete` or `stream` of a conversation, as `cache=`. Unlike a `Cache`, it changes with use.
+
+    It never changes a result: a prompt is still the whole text, and only the tokens that match are reused.
+    """
+
+    def __init__(self) -> None:
+        self._kept: tuple[Model | None, list[Cache]] = (None, [])
+
+    def resume(self, model: Model, ids: np.ndarray, max_new_tokens: int, dtype: Any) -> Cache | None:
+        """A cache that holds as much of the prompt as can be had, though never its last token."""
+        needed, (owner, caches), dtype = len(ids) + max_new_tokens, self._kept, cache_dtype(model, dtype)
+        best, most = None, 0
+        for cache in caches if owner is model else ():
+            tokens, position, earliest, reach = jax.device_get(
+                (cache.tokens, cache.position, cache.earliest, cache.reach)
+            )
+            count = min(position[0], len(ids) - 1)
+            common = int(np.argmin([*(tokens[0, :count] == ids[:count]), False]))
+            if (
+                common > most
+                and common >= earliest[0]
+                and cache.dtype == dtype
+                and reach == reach_for(model.config, needed)
+            ):
+                best, most = cache.rollback(position - common), common
+        return best and best.grown(cache_length(needed, 1, model.config.context_length))
+
+    @staticmethod
+    def checkpoint(model: Model, prompt_length: int) -> int | None:
+        """Rings and recurrent state cannot roll back far, so for them a second cache is kept, at this position."""
+        return None if model.config.layer_kinds is None else max(0, prompt_length - _UNSETTLED_TOKENS)
+
+    def keep(self, model: Model, *caches: Cache | None) -> None:
+        self._kept = model, [cache for cache in caches if cache is not None]

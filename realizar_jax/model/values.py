@@ -1,0 +1,34 @@
+"""Values that may be on the host, on a device, or being traced."""
+
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+
+from realizar_jax.errors import InputError
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def under_jit() -> bool:
+    """There even a constant becomes a tracer, which catches a call whose arguments are all closed over."""
+    return is_traced(jax.device_put(np.int32(0)))
+
+
+def as_array(name: str, value: Any) -> Any:
+    """Host values stay NumPy, so that a huge id is seen before it is cut to 32 bits."""
+    if isinstance(value, jax.Array):
+        return value
+    try:
+        return jax.numpy.asarray(value) if is_traced(value) else np.asarray(value)
+    except (TypeError, ValueError):
+        raise InputError(f"the rows of {name} differ in length: pad them and pass a mask") from None
+
+
+def as_count(name: str, value: Any, least: int = 1, most: int = 2**30) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or not least <= int(value) <= most:
+        raise InputError(f"{name} must be a static integer from {least} to {most:,}, not {value!r}")
+    return int(value)
