@@ -16,6 +16,7 @@ from realizar_jax.generation.steps import Hidden, logits_of
 from realizar_jax.model.cache import ENDLESS, Cache
 from realizar_jax.model.config import Config
 from realizar_jax.model.model import Model
+from realizar_jax.ops.sums import ordered_sum
 from realizar_jax.weights.packed import static
 
 
@@ -122,7 +123,7 @@ def extend(rows: Rows, logits: Logits, position: jax.Array, active: jax.Array, r
         void |= jnp.isnan(preferred)
     token = choose(preferred, void, rules.draw, position)
 
-    log_total = jnp.log(jnp.exp(shifted).sum(-1))
+    log_total = jnp.log(ordered_sum(jnp.exp(shifted)))[:, 0]
     chosen = 0 if preferred is shifted else shifted[jnp.arange(len(token)), token]
     top_logits, top_tokens = jax.lax.top_k(shifted, rules.top) if rules.top else (shifted[:, :0], token[:, None][:, :0])
     choice = (token, jnp.where(token >= 0, chosen - log_total, jnp.nan), top_tokens, top_logits - log_total[:, None])

@@ -12,6 +12,7 @@ from realizar_jax.model.context import Context, Rotation, context
 from realizar_jax.model.layers import Attention, Delta, Experts, Half, Layer, Mlp
 from realizar_jax.model.model import Model
 from realizar_jax.ops import Attend, Project, Recur, attend, layer_norm, project, recur, rms_norm, rope, soft_cap
+from realizar_jax.ops.sums import ordered_sum
 from realizar_jax.weights.packed import Weight, as_float32, take_rows
 
 __all__ = [
@@ -124,14 +125,14 @@ def experts(weights: Experts, x: Hidden, context: Context) -> Hidden:
     scores, *shared_score = project(_after_norm(weights, x, context, "router", "shared_router"))
     best, chosen = jax.lax.top_k(scores, count)
     rivals = best if config.normalized_routing else scores
-    shares = jnp.exp(best - best[..., :1]) / jnp.exp(rivals - best[..., :1]).sum(-1, keepdims=True)
+    shares = jnp.exp(best - best[..., :1]) / ordered_sum(jnp.exp(rivals - best[..., :1]))
 
     # Each token appears once for each of its experts.
     call = _after_norm(weights, jnp.repeat(x, count, 1), context, "gate", "up")
     routed: dict[str, Any] = {"real": jnp.repeat(context.real, count, 1), "choice": jax.lax.collapse(chosen, 1)}
     (hidden,) = project(replace(call, activation=config.activation, **routed))
     (outputs,) = project(Project(x=hidden, weights=(weights.down,), biases=(None,), options=context.options, **routed))
-    mixed = (outputs.reshape(*shares.shape, -1) * shares[..., None]).sum(2)
+    mixed = sum(jnp.unstack(outputs.reshape(*shares.shape, -1) * shares[..., None], axis=2))
 
     if weights.shared_down is not None:
         call = _after_norm(weights, x, context, "shared_gate", "shared_up")
@@ -203,5 +204,7 @@ def _rejoin(
     """A half's last matrix, and the sum with the residual."""
     if half.post_norm is None:
         return linear(weight, hidden, context, bias=bias, residual=residual)
-    normed = rms_norm(linear(weight, hidden, context, bias=bias), half.post_norm, context.config.norm_epsilon)
+    normed = rms_norm(
+        linear(weight, hidden, context, bias=bias), half.post_norm, context.config.norm_epsilon, ordered=True
+    )
     return jnp.where(context.real[..., None], residual + normed, 0)

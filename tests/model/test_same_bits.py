@@ -53,3 +53,12 @@ def test_alone_or_in_a_padded_batch_and_in_chunks_of_any_size(kind, precision, c
             out = rj.forward(model, TOKENS[1:2, 3 + start :][:, :chunk], own)
             np.testing.assert_array_equal(out.logits[0], together[start : start + chunk])
             own = out.cache
+
+
+def test_log_probabilities_too():
+    model = rj.random_model(replace(PRESETS["tiny"], vocab_size=50_000), device="cpu")
+    prompts = [TOKENS[row % 3, : 3 + row].tolist() for row in range(8)]
+    if "reference" in model.kernels().values():
+        pytest.skip("there are no kernels for this processor")
+    together, alone = (rj.generate(model, batch, max_new_tokens=8, eos=()) for batch in (prompts, prompts[5:6]))
+    np.testing.assert_array_equal(alone.logprobs[0], together.logprobs[5])
