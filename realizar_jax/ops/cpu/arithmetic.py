@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from realizar_jax.ops.cpu import maths
 from realizar_jax.ops.cpu.emit import F32, I8, I32, Value, Variable
-from realizar_jax.ops.cpu.isa import InstructionSet
+from realizar_jax.ops.cpu.isa import ByteSums, InstructionSet
 from realizar_jax.ops.cpu.panel_block import PanelBlock
 from realizar_jax.ops.options import ACTIVATION_GROUP as GROUP
 from realizar_jax.ops.options import Rounding
@@ -37,6 +37,9 @@ class Arithmetic(ABC):
     @property
     def largest_tile(self) -> int:
         return self.isa.float_tile
+
+    def keeps_totals_in_memory(self, tokens: int) -> bool:
+        return False
 
     @abstractmethod
     def write_record(self, record: Value, activations: Value) -> None: ...
@@ -107,6 +110,9 @@ class ByteArithmetic(Arithmetic):
     def largest_tile(self) -> int:
         return self.isa.byte_tile
 
+    def keeps_totals_in_memory(self, tokens: int) -> bool:
+        return self.isa.has_few_registers and tokens > 1
+
     def write_record(self, record: Value, activations: Value) -> None:
         largest = maths.largest_magnitude(activations)
         codes = maths.nearest_integer(activations * (127 / largest.maximum(SMALLEST_GROUP_MAXIMUM)))
@@ -132,31 +138,40 @@ class ByteArithmetic(Arithmetic):
 
     def accumulate(self, format: Format, totals: Totals, fetch: Fetch, records: Sequence[Value]) -> None:
         assert isinstance(format, BlockFormat)
-        lanes, zero = self.isa.lanes, format.zero + self._bias(format)
         for start in range(0, GROUP, format.group):
             span = (start, start + format.group)
-            starts = [self._code_sum(record, span).load(I32).splat(lanes) * zero for record in records]
-            sums = [[self.isa.byte_sums(first, format.level_bits) for _ in totals[0]] for first in starts]
-            for column in range(*span, 4):
-                weights = fetch(("codes", column))
-                for record, token_sums in zip(records, sums, strict=True):
-                    activations = (record + column).load(I32).splat(lanes)
-                    for codes, byte_sums in zip(weights, token_sums, strict=True):
-                        byte_sums.add(codes, activations)
-            scales = fetch(("scale", start))
-            own_minima = fetch(("minimum", start)) if format.has_minimum and format.group < GROUP else None
+            sums = self._byte_sums(format, fetch, records, span, len(totals[0]))
+            scales = [scale.view(F32) for scale in fetch(("scale", start))]
+            minima = [minimum.view(F32) for minimum in fetch(("minimum", start))] if format.has_minimum else []
             for record, token_sums, token_totals in zip(records, sums, totals, strict=True):
-                for vector, (scale, byte_sums, total) in enumerate(zip(scales, token_sums, token_totals, strict=True)):
-                    scaled = byte_sums.total().to(F32) * scale.view(F32)
-                    if own_minima:  # A record has the value of no sum but the whole group's.
-                        code_sum = self._code_sum(record, span).load(I32).splat(lanes).to(F32)
-                        scaled = own_minima[vector].view(F32).fma(code_sum, scaled)
-                    total.value = scaled.fma((record + self._SCALE).load(F32), total.value)
-        if format.has_minimum and format.group == GROUP:
-            minima = fetch(("minimum", 0))
-            for record, token_totals in zip(records, totals, strict=True):
-                for minimum, total in zip(minima, token_totals, strict=True):
-                    total.value = minimum.view(F32).fma((record + self._VALUE_SUM).load(F32), total.value)
+                step, value_sum = ((record + offset).load(F32) for offset in (self._SCALE, self._VALUE_SUM))
+                code_sum = self._code_sum(record, span).load(I32).splat(self.isa.lanes).to(F32)
+                for index, (byte_sums, total) in enumerate(zip(token_sums, token_totals, strict=True)):
+                    scaled = byte_sums.total().to(F32) * scales[index]
+                    if minima and format.group < GROUP:  # A record has the value of no sum but the whole group's.
+                        scaled = minima[index].fma(code_sum, scaled)
+                    added = scaled.fma(step, total.value)
+                    total.value = minima[index].fma(value_sum, added) if minima and format.group == GROUP else added
+
+    def _byte_sums(
+        self, format: BlockFormat, fetch: Fetch, records: Sequence[Value], span: tuple[int, int], vectors: int
+    ) -> list[list[ByteSums]]:
+        """For each token and vector of rows, over the columns that share a scale."""
+        lanes, zero = self.isa.lanes, format.zero + self._bias(format)
+
+        def start(record: Value) -> Callable[[], Value]:
+            return lambda: self._code_sum(record, span).load(I32).splat(lanes) * zero
+
+        sums = [[self.isa.byte_sums(start(record), format.level_bits) for _ in range(vectors)] for record in records]
+        for column in range(*span, 4):
+            weights = fetch(("codes", column))
+            for record, token_sums in zip(records, sums, strict=True):
+                activations = (record + column).load(I32).splat(lanes)
+                for codes, byte_sums in zip(weights, token_sums, strict=True):
+                    byte_sums.add(codes, activations)
+                    if self.keeps_totals_in_memory(len(records)):
+                        byte_sums.pin()
+        return sums
 
     def _code_sum(self, record: Value, span: tuple[int, int]) -> Value:
         return record + (self._VALUE_SUM + 4 + 4 * self._SPANS.index(span))

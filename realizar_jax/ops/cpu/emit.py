@@ -184,6 +184,13 @@ class Variable:
         self._address = initial.code.allocate(initial.type)
         self.value = initial
 
+    @classmethod
+    def at(cls, address: Value, element: ir.Type, lanes: int) -> "Variable":
+        """One that stays in memory."""
+        variable = object.__new__(cls)
+        variable._address, variable._kind = address, (element, lanes)
+        return variable
+
     @property
     def value(self) -> Value:
         return self._address.load(*self._kind)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
@@ -15,16 +16,23 @@ class ByteSums:
 
     takes_signed_codes = False
 
-    def __init__(self, start: Value, code_bits: int) -> None:
-        self._total, self._code_bits = start, code_bits
+    def __init__(self, start: Callable[[], Value], code_bits: int) -> None:
+        """`start` is called as late as can be, since its value takes a register."""
+        self._start, self._code_bits = start, code_bits
+        self._total: Value | None = None
 
     def add(self, codes: Value, activations: Value) -> None:
-        total = self._total
+        total = self.total()
         name = f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}"
         self._total = total.code.call(name, total.type, total, codes.view(I8), activations.view(I8))
 
+    def pin(self) -> None:
+        """Finish what has been added before going on."""
+        total = self.total()
+        self._total = total.code.pin(total)
+
     def total(self) -> Value:
-        return self._total
+        return self._start() if self._total is None else self._total
 
 
 class PairedByteSums(ByteSums):
@@ -32,7 +40,7 @@ class PairedByteSums(ByteSums):
 
     takes_signed_codes = True
 
-    def __init__(self, start: Value, code_bits: int) -> None:
+    def __init__(self, start: Callable[[], Value], code_bits: int) -> None:
         super().__init__(start, code_bits)
         self._room = (2**15 - 1) // (2 * 127 * min(2**code_bits - 1, 128))
         self._pairs: Value | None = None
@@ -49,12 +57,18 @@ class PairedByteSums(ByteSums):
         if self._held == self._room:
             self.total()
 
+    def pin(self) -> None:
+        if self._pairs is None:
+            super().pin()
+        else:
+            self._pairs = self._pairs.code.pin(self._pairs)
+
     def total(self) -> Value:
         if (pairs := self._pairs) is not None:
             ones = pairs.code.value(1, pairs.type)
-            self._total += pairs.code.call("llvm.x86.avx2.pmadd.wd", self._total.type, pairs, ones)
+            self._total = super().total() + pairs.code.call("llvm.x86.avx2.pmadd.wd", vector(I32, 8), pairs, ones)
             self._pairs, self._held = None, 0
-        return self._total
+        return super().total()
 
 
 @dataclass(frozen=True)
@@ -68,6 +82,11 @@ class InstructionSet:
     """How many tokens two vectors of weights meet at once, with 8-bit activations."""
     float_tile: int
     attention_vectors: int
+
+    @property
+    def has_few_registers(self) -> bool:
+        """With 16, a tile's byte sums fit but its totals do not, and any reordering by LLVM spills."""
+        return "avx512f" not in self.features
 
     @property
     def has_bfloat16_dot(self) -> bool:

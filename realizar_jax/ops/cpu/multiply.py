@@ -23,7 +23,7 @@ from realizar_jax.weights.panels import PANEL_ROWS
 ROW_BYTES = 4 * PANEL_ROWS
 """One 32-bit value for each of a panel's rows."""
 _MOST_DIRECT_TOKENS = 6
-_STAGE_BYTES = 32 << 10
+_STAGE_VECTORS = 512  # 16 KiB with AVX2 and 32 with AVX-512, which leaves room in the nearest cache.
 _PREFETCH_BYTES = 8 << 10  # The processor's own prefetching reaches only half its bandwidth here.
 _SIGNATURE = [POINTER, I64, POINTER, I64, POINTER]
 
@@ -36,7 +36,9 @@ def tile_size(arithmetic: Arithmetic, tokens: int) -> int:
 
 def link_multiply(arithmetic: Arithmetic, format: Format, tokens: int) -> str:
     isa, rounding, tile = arithmetic.isa, arithmetic.rounding, tile_size(arithmetic, tokens)
-    if tokens <= min(tile, _MOST_DIRECT_TOKENS):
+    # With few registers, the unrolled code of a long block is slower than the buffer from three tokens on.
+    too_long = isa.has_few_registers and tile > 2 and block_columns(format) > 2 * GROUP
+    if tokens <= min(tile, _MOST_DIRECT_TOKENS) and not too_long:
         return library.link(write_direct_multiply, isa, rounding, format, tile)
     stage = library.link(write_stage, isa, rounding, format)
     return library.link(write_staged_multiply, isa, rounding, format, tile, stage)
@@ -50,16 +52,17 @@ def write_direct_multiply(
     vectors = PANEL_ROWS // isa.lanes if tile == 1 else 2
     step = block_columns(format)
     output.clear(tile * ROW_BYTES)
-    with _tile(output, isa, tile, vectors) as (first_row, totals), code.loop(columns, step=step) as start:
+    with _tiles(output, arithmetic, tile, vectors, columns, step) as (start, first_row, totals):
         address = panel + panel_bytes(format, start)
         blocks = [PanelBlock(format, address, first_row + v * isa.lanes, isa.lanes) for v in range(vectors)]
         for offset in range(0, step, GROUP):
-            _prefetch_group(format, address, offset)
+            _prefetch_group(format, address, offset, first_row, vectors * isa.lanes)
             fetch = _unpacker(arithmetic, blocks, offset)
             arithmetic.accumulate(format, totals, fetch, _records(arithmetic, records, start + offset, tile))
-            # Left free, LLVM interleaves a block's groups and runs out of registers.
-            for total in itertools.chain(*totals):
-                total.value = code.pin(total.value)
+            if not arithmetic.keeps_totals_in_memory(tile):
+                # Left free, LLVM interleaves a block's groups and runs out of registers.
+                for total in itertools.chain(*totals):
+                    total.value = code.pin(total.value)
     code.finish()
 
 
@@ -72,7 +75,7 @@ def write_stage(module: ir.Module, name: str, isa: InstructionSet, rounding: Rou
         block = PanelBlock(format, panel + panel_bytes(format, start), first_row, isa.lanes)
         staged = buffer + start // GROUP * (len(operands) * ROW_BYTES) + 4 * first_row
         for offset in range(0, step, GROUP):
-            _prefetch_group(format, block.address, offset)
+            _prefetch_group(format, block.address, offset, first_row, isa.lanes)
             for index, (kind, column) in enumerate(operands, offset // GROUP * len(operands)):
                 (staged + index * ROW_BYTES).store(arithmetic.unpack(block, kind, offset + column))
     code.finish()
@@ -85,16 +88,27 @@ def write_staged_multiply(
     panel, columns, all_records, tiles, output = code.arguments
     operands, step = arithmetic.operands(format), block_columns(format)
     group_bytes = len(operands) * ROW_BYTES
-    span = max(1, _STAGE_BYTES // group_bytes * GROUP // step) * step
+    span = max(1, _STAGE_VECTORS * 4 * isa.lanes // group_bytes * GROUP // step) * step
     buffer = code.stack(span // GROUP * group_bytes)
     output.clear(tiles * (tile * ROW_BYTES))
+    stride = ceil_div(GROUP * format.block_bytes * 2 * isa.lanes // format.block, tiles)
     with code.loop(columns, step=span) as start:
         count = (columns - start).minimum(span)
         code.call(stage, VOID, panel + panel_bytes(format, start), count, buffer)
-        with code.loop(tiles) as index, _tile(output + index * (tile * ROW_BYTES), isa, tile, 2) as (first_row, totals):
+        # What the next stage will ask for arrives a little at a time, while this one is multiplied.
+        ahead = Variable(panel + panel_bytes(format, start + count) + _PREFETCH_BYTES)
+        with code.loop(tiles) as index:
             records = all_records + (index * columns + start) // GROUP * (tile * arithmetic.record_bytes)
-            with code.loop(count // GROUP) as group:
+            with _tiles(output + index * (tile * ROW_BYTES), arithmetic, tile, 2, count // GROUP, 1) as (
+                group,
+                first_row,
+                totals,
+            ):
                 staged = buffer + group * group_bytes + 4 * first_row
+                if arithmetic.keeps_totals_in_memory(tile):  # Otherwise this inner loop would spill them.
+                    with code.loop(stride, step=CACHE_LINE) as line:
+                        (ahead.value + line).prefetch(2)
+                    ahead.value += stride
 
                 def fetch(operand: tuple[str, int]) -> list[Value]:
                     return (staged + operands.index(operand) * ROW_BYTES).load(I32, 2 * isa.lanes).split(2)
@@ -104,18 +118,27 @@ def write_staged_multiply(
 
 
 @contextmanager
-def _tile(output: Value, isa: InstructionSet, tokens: int, vectors: int) -> Iterator[tuple[Value, Totals]]:
-    """Goes through a panel's rows some vectors at a time, with their totals in registers."""
-    with output.code.loop(PANEL_ROWS, step=vectors * isa.lanes) as first_row:
-        places = [
-            [output + 4 * first_row + (token * ROW_BYTES + 4 * isa.lanes * vector) for vector in range(vectors)]
-            for token in range(tokens)
-        ]
-        totals = [[Variable(place.load(F32, isa.lanes)) for place in row] for row in places]
-        yield first_row, totals
-        for row, sums in zip(places, totals, strict=True):
-            for place, total in zip(row, sums, strict=True):
-                place.store(total.value)
+def _tiles(
+    output: Value, arithmetic: Arithmetic, tokens: int, vectors: int, stop: Value, step: int
+) -> Iterator[tuple[Value, Value, Totals]]:
+    """A loop along the columns, and over a panel's rows some vectors at a time. Gives both indices and the totals."""
+    code, lanes = output.code, arithmetic.isa.lanes
+
+    def stored(first_row: Value) -> Totals:
+        rows = (output + 4 * first_row + token * ROW_BYTES for token in range(tokens))
+        return [[Variable.at(row + 4 * lanes * vector, F32, lanes) for vector in range(vectors)] for row in rows]
+
+    if arithmetic.keeps_totals_in_memory(tokens):
+        with code.loop(stop, step=step) as index, code.loop(PANEL_ROWS, step=vectors * lanes) as first_row:
+            yield index, first_row, stored(first_row)
+        return
+    with code.loop(PANEL_ROWS, step=vectors * lanes) as first_row:
+        places = stored(first_row)
+        totals = [[Variable(place.value) for place in row] for row in places]
+        with code.loop(stop, step=step) as index:
+            yield index, first_row, totals
+        for place, total in zip(itertools.chain(*places), itertools.chain(*totals), strict=True):
+            place.value = total.value
 
 
 def _unpacker(arithmetic: Arithmetic, blocks: list[PanelBlock], offset: int) -> Fetch:
@@ -127,8 +150,9 @@ def _records(arithmetic: Arithmetic, records: Value, column: Value, tile: int) -
     return [group + token * arithmetic.record_bytes for token in range(tile)]
 
 
-def _prefetch_group(format: Format, block: Value, offset: int) -> None:
-    """One group's share of the bytes that lie some way ahead."""
-    start, stop = (column * format.block_bytes * PANEL_ROWS // format.block for column in (offset, offset + GROUP))
+def _prefetch_group(format: Format, block: Value, offset: int, first_row: Value, rows: int) -> None:
+    """These rows' and this group's share of the bytes that lie some way ahead. In a burst they would stall the core."""
+    row_bytes = block_columns(format) * format.block_bytes // format.block
+    start, stop = (column * format.block_bytes * rows // format.block for column in (offset, offset + GROUP))
     for line in range(ceil_div(start, CACHE_LINE), ceil_div(stop, CACHE_LINE)):
-        (block + (_PREFETCH_BYTES + line * CACHE_LINE)).prefetch()
+        (block + first_row * row_bytes + (_PREFETCH_BYTES + line * CACHE_LINE)).prefetch()

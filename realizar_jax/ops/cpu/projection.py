@@ -89,11 +89,12 @@ def project_panels(call: Project, isa: InstructionSet, rounding: Rounding) -> Ar
 
 def _variant(call: Project, arithmetic: Arithmetic) -> _Variant:
     tokens, largest = call.real.size, arithmetic.largest_tile
-    if call.choice is None and tokens > _MOST_DECODED:
-        few, many = {tile_size(arithmetic, tokens): tokens}, tokens
-    else:  # Any number of the tokens may be real, or choose one expert.
-        few = {tile_size(arithmetic, count): count for count in range(1, min(tokens, largest) + 1)}
-        many = tokens if tokens <= largest else 2 * largest
+    # Any number of the tokens may choose one expert, or be real. Kernels for floats are slow to generate.
+    if call.choice is not None or (tokens <= _MOST_DECODED and arithmetic.rounding == "int8"):
+        counts, many = [*range(1, min(tokens, largest) + 1)], tokens if tokens <= largest else 2 * largest
+    else:
+        counts, many = [1, tokens] if tokens <= _MOST_DECODED else [tokens], tokens
+    few = {tile_size(arithmetic, count): count for count in counts}
 
     def matrix(format: Format, bias: jax.Array | None) -> _Matrix:
         one = tuple(link_multiply(arithmetic, format, count) for count in few.values())
