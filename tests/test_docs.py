@@ -9,7 +9,16 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/model.md", "docs/generation.md", "docs/sampling.md", "docs/caches.md", "docs/families.md", "docs/saving.md"]
+    "page",
+    [
+        "README.md",
+        "docs/model.md",
+        "docs/generation.md",
+        "docs/sampling.md",
+        "docs/caches.md",
+        "docs/families.md",
+        "docs/saving.md",
+    ],
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

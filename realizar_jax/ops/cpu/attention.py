@@ -5,8 +5,9 @@ a token's result is the same whether it arrives alone or in a prompt.
 """
 
 import functools
+import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -189,6 +190,8 @@ class _Task:
 
     def __init__(self, buffers: _Buffers, variant: _Variant, isa: InstructionSet, task: Value) -> None:
         self.buffers, self.variant, self.isa, self.code = buffers, variant, isa, task.code
+        # Fewer queries leave registers for more keys or dimensions, and need them to keep the multipliers busy.
+        self.width = min(BLOCK, isa.lanes * isa.attention_vectors * (2 if 2 * variant.tile <= _LARGEST_TILE else 1))
         cached_heads = buffers.batch * buffers.kv_heads
         self.run, self.cached_head = task // cached_heads, task % cached_heads
         self.keys, self.values = (
@@ -219,14 +222,18 @@ class _Task:
         with code.loop(last_slot + 1, start=first_slot // BLOCK * BLOCK, step=BLOCK) as start:
             place = _place(self.buffers, self.variant, start)
             keys, values = self.keys.at(place), self.values.at(place)
-            self._transpose_keys(keys, last_slot - start)
+            last = (last_slot - start).minimum(BLOCK - 1)
+            following = (last_slot < start + BLOCK).select(
+                self.buffers.length, place + BLOCK
+            )  # Or the next head's first.
+            self._transpose_keys(keys, values, last)
             with code.loop(count, step=tile) as first:
                 seen = functools.reduce(operator.or_, (self._visible(first + q, start, to_sinks) for q in range(tile)))
                 with code.when(seen.equals(0) ^ 1):
-                    self._score(self.sink_queries if to_sinks else self.queries, first, keys, values)
+                    self._score(self.sink_queries if to_sinks else self.queries, first, last)
                     with code.loop(tile) as query:
                         self._soften(first + query, query, self._visible(first + query, start, to_sinks))
-                    self._mix(first, values, seen)
+                    self._mix(first, values, seen, self.keys.at(following))
 
     def _gather_queries(self) -> tuple[Value, Value, Value]:
         """Rotate the real queries into a table, and give their count and their first and last slots."""
@@ -270,36 +277,42 @@ class _Task:
             return _low_bits(end.minimum(sinks))
         return _low_bits(end) if window is None else _low_bits(end) & (_low_bits(sinks.maximum(end - window)) ^ -1)
 
-    def _transpose_keys(self, keys: StoredHeads, last: Value) -> None:
+    def _transpose_keys(self, keys: StoredHeads, values: StoredHeads, last: Value) -> None:
         """One key in each lane, so that scores need no sum across lanes. The last key stands in for any past it."""
         code, lanes = self.code, self.isa.lanes
-        zipped = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
-        with code.loop(BLOCK, step=lanes) as first, code.loop(self.variant.size, step=lanes) as dimension:
+        with code.loop(last + 1, step=lanes) as first, code.loop(self.variant.size, step=lanes) as dimension:
+            values.at(first).prefetch(dimension * lanes, lanes * lanes)
             rows = [keys.at((first + lane).minimum(last)).load(dimension, lanes) for lane in range(lanes)]
-            for _ in range(lanes.bit_length() - 1):
-                pairs = zip(rows[: lanes // 2], rows[lanes // 2 :], strict=True)
-                rows = [a.shuffle(half, b) for a, b in pairs for half in (zipped[:lanes], zipped[lanes:])]
-            for offset, row in enumerate(rows):
+            for offset, row in enumerate(maths.transposed(rows)):
                 (self.transposed[dimension + offset] + 4 * first).store(row)
 
-    def _score(self, queries: _Table, first: Value, keys: StoredHeads, values: StoredHeads) -> None:
-        code, variant, width = self.code, self.variant, self.isa.lanes * self.isa.attention_vectors
-        with code.loop(BLOCK, step=width) as key:
-            scores = [Variable(code.value(0, vector(F32, width))) for _ in range(variant.tile)]
+    def _score(self, queries: _Table, first: Value, last: Value) -> None:
+        code, variant, width, lanes = self.code, self.variant, self.width, self.isa.lanes
+        with code.loop(last + 1, step=width) as key:
+            scores = [
+                [Variable(code.value(0, vector(F32, lanes))) for _ in range(0, width, lanes)]
+                for _ in range(variant.tile)
+            ]
             with code.loop(variant.size) as dimension:
-                self._prefetch(keys, values, dimension)
-                column = (self.transposed[dimension] + 4 * key).load(F32, width)
-                for query, score in enumerate(scores):
-                    score.value = column.fma((queries[first + query] + 4 * dimension).load(F32), score.value)
-            for query, score in enumerate(scores):
-                (self.weights[query] + 4 * key).store(score.value)
+                column = self.transposed[dimension] + 4 * key
+                factors = [queries[first + query] + 4 * dimension for query in range(variant.tile)]
+                loads = [functools.partial((column + 4 * lane).load, F32, lanes) for lane in range(0, width, lanes)]
+                self._add_products(scores, factors, loads)
+            for query, parts in enumerate(scores):
+                for index, part in enumerate(parts):
+                    (self.weights[query] + 4 * (key + index * lanes)).store(part.value)
 
-    def _prefetch(self, keys: StoredHeads, values: StoredHeads, dimension: Value) -> None:
-        """While scoring, ask for this block's values and the next block's keys."""
-        share = BLOCK * keys.head_bytes // keys.size
-        for line in range(0, share, CACHE_LINE):
-            for heads in (values, keys.at(BLOCK)):
-                (heads.data + dimension * share + line).prefetch(2)
+    def _add_products(
+        self, sums: list[list[Variable]], factors: list[Value], loads: Sequence[Callable[[], Value]]
+    ) -> None:
+        """Each query's number at its address, times some vectors. The fewer of the two are held in registers."""
+        lanes, count = self.isa.lanes, len(sums[0])
+        numbers = functools.cache(lambda query: factors[query].load(F32).splat(lanes))
+        vectors = functools.cache(lambda index: loads[index]())
+        pairs = list(itertools.product(range(len(sums)), range(count)))
+        for query, index in sorted(pairs, key=lambda pair: pair[1]) if len(sums) < count else pairs:
+            total = vectors(index).fma(numbers(query), sums[query][index].value)
+            sums[query][index].value = self.code.pin(total) if self.isa.has_few_registers else total
 
     def _soften(self, row: Value, query: Value, seen: Value) -> None:
         """Turn a query's scores into weights, and note by how much its earlier ones have shrunk."""
@@ -316,16 +329,17 @@ class _Task:
         self.weights[query].store(weights)
         self.decays[query].store(decay)
 
-    def _mix(self, first: Value, values: StoredHeads, seen: Value) -> None:
+    def _mix(self, first: Value, values: StoredHeads, seen: Value, next_keys: StoredHeads) -> None:
         """Skips the keys that no query sees, whose values may be NaN."""
-        size, widest = self.variant.size, self.isa.lanes * self.isa.attention_vectors
-        for dimension in range(0, size, widest):
-            width = min(widest, size - dimension)
-            places = [self.mixed[first + query] + 4 * dimension for query in range(self.variant.tile)]
-            sums = [Variable(place.load(F32, width) * self.decays[q].load(F32)) for q, place in enumerate(places)]
+        size, lanes, queries = self.variant.size, self.isa.lanes, range(self.variant.tile)
+        for dimension in range(0, size, self.width):
+            parts = range(dimension, min(dimension + self.width, size), lanes)
+            places = [[self.mixed[first + query] + 4 * part for part in parts] for query in queries]
+            decays = [self.decays[query].load(F32) for query in queries]
+            sums = [[Variable(place.load(F32, lanes) * decays[query]) for place in places[query]] for query in queries]
             with _set_bits(seen, may_have_gaps=self.variant.window is not None) as key:
-                value = values.at(key).load(dimension, width)
-                for query, total in enumerate(sums):
-                    total.value = value.fma((self.weights[query] + 4 * key).load(F32), total.value)
-            for place, total in zip(places, sums, strict=True):
+                next_keys.at(key).prefetch(dimension, len(parts) * lanes)
+                loads = [functools.partial(values.at(key).load, part, lanes) for part in parts]
+                self._add_products(sums, [self.weights[query] + 4 * key for query in queries], loads)
+            for place, total in zip(itertools.chain(*places), itertools.chain(*sums), strict=True):
                 place.store(total.value)

@@ -22,6 +22,26 @@ def largest_magnitude(x: Value) -> Value:
     return (x.view(I32) & 0x7FFFFFFF).fold(Value.maximum).view(F32)
 
 
+def transposed(rows: list[Value]) -> list[Value]:
+    """A square of floats. Shuffles within 128 bits are the cheap ones, so those squares of four are turned first."""
+    lanes = len(rows)
+
+    def turn(rows: list[Value], unit: int) -> list[Value]:
+        span, half = len(rows) * unit, len(rows) // 2
+        low = [
+            lane - lane % span + lane % span // (2 * unit) * unit + lane % unit + lane // unit % 2 * lanes
+            for lane in range(lanes)
+        ]
+        for _ in range(half.bit_length()):
+            pairs = zip(rows[:half], rows[half:], strict=True)
+            rows = [a.shuffle([lane + skip for lane in low], b) for a, b in pairs for skip in (0, span // 2)]
+        return rows
+
+    fours = [turn(rows[first : first + 4], 1) for first in range(0, lanes, 4)]
+    columns = [turn([four[column] for four in fours], 4) for column in range(4)]
+    return [columns[index % 4][index // 4] for index in range(lanes)]
+
+
 def exp(x: Value) -> Value:
     """Within about two float32 steps. Gives zero below -87, and stops growing at 88."""
     power, rest, slope = _exp_parts(x)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from realizar_jax.ops import storage
 from realizar_jax.ops.cpu import maths
-from realizar_jax.ops.cpu.emit import F32, I8, I32, Value
+from realizar_jax.ops.cpu.emit import CACHE_LINE, F32, I8, I32, Value
 from realizar_jax.weights.packed import static
 
 
@@ -33,15 +33,18 @@ class StoredHeads:
         return type(self)(self.data + place * self.head_bytes, scales, self.size, self.dtype)
 
     def load(self, dimension: Value | int, lanes: int) -> Value:
-        """Part of the first head, as float32. It lies within one group of bytes, or is whole groups."""
+        """One register of the first head, as float32."""
         address = self.data + dimension * (self.head_bytes // self.size)
         if self.scales is None:
             return maths.load_floats(address, self.dtype, lanes)
-        group = storage.byte_group(self.size)
-        scales = maths.load_floats(self.scales + dimension // group * 2, "bfloat16", max(1, lanes // group))
-        if lanes > group:
-            scales = scales.shuffle([lane // group for lane in range(lanes)])
-        return address.load(I8, lanes).to(F32) * scales
+        scale = self.scales + dimension // storage.byte_group(self.size) * storage.SCALE_DTYPE.itemsize
+        return address.load(I8, lanes).to(F32) * maths.load_floats(scale, "bfloat16", 1)
+
+    def prefetch(self, first: Value | int, count: int) -> None:
+        """Ask for `count` values, from the `first` on."""
+        item_bytes = self.head_bytes // self.size
+        for line in range(0, count * item_bytes, CACHE_LINE):
+            (self.data + first * item_bytes + line).prefetch(2)
 
     def store(self, head: Value) -> None:
         if self.scales is None:
