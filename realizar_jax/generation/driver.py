@@ -116,9 +116,10 @@ class Driver:
         """Fill all the slots at once."""
         request, run = self._request, self.programs.run
         with self._prefilling():
-            prompts, sources = np.unique(self._occupants // request.samples, return_inverse=True)
+            prompts = self._occupants // request.samples
+            prompts, sources = np.unique(prompts, return_inverse=True) if request.samples > 1 else (prompts, prompts)
             reading, cache = self._read_first(prompts)
-            if not np.array_equal(sources, np.arange(len(sources))):
+            if request.samples > 1:
                 reading, cache = run(_take, (reading, cache), sources.astype(np.int32))
             rows, first = run(begin, self._model, reading, self._rules(self._occupants))
             self._state = State(

@@ -1,22 +1,27 @@
-"""The three ways to multiply a group of 32 activations by 32 columns of weights.
+"""The ways to multiply a group of 32 activations by 32 columns of weights.
 
 Each says how a token's group is stored as a *record*, which *operands* it unpacks from a panel, and how the two
 meet. Every row sums its groups in order whatever the tile, so a result does not depend on the other tokens.
 """
 
+import functools
+import itertools
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from realizar_jax.ops.cpu import maths
-from realizar_jax.ops.cpu.emit import F32, I8, I32, Value, Variable
-from realizar_jax.ops.cpu.isa import ByteSums, InstructionSet
+from realizar_jax.ops.cpu.emit import F32, I8, I16, I32, Value, Variable
+from realizar_jax.ops.cpu.isa import InstructionSet
 from realizar_jax.ops.cpu.panel_block import PanelBlock
 from realizar_jax.ops.options import ACTIVATION_GROUP as GROUP
 from realizar_jax.ops.options import Rounding
 from realizar_jax.ops.projection import SMALLEST_GROUP_MAXIMUM
 from realizar_jax.weights.formats import BlockFormat, Format
 
+Method = Rounding | Literal["int8 as words"]
 Operand = tuple[str, int]
 """A kind, and a column within the group."""
 Fetch = Callable[[Operand], list[Value]]
@@ -28,7 +33,7 @@ Totals = Sequence[Sequence[Variable]]
 @dataclass(frozen=True)
 class Arithmetic(ABC):
     isa: InstructionSet
-    rounding: Rounding
+    method: Method
 
     @property
     @abstractmethod
@@ -58,7 +63,7 @@ class FloatArithmetic(Arithmetic):
     record_bytes = 4 * GROUP
 
     def write_record(self, record: Value, activations: Value) -> None:
-        if self.rounding == "bfloat16":
+        if self.method == "bfloat16":
             activations = maths.narrow(activations, "bfloat16").to(I32) << 16
         record.store(activations)
 
@@ -147,7 +152,7 @@ class ByteArithmetic(Arithmetic):
                 step, value_sum = ((record + offset).load(F32) for offset in (self._SCALE, self._VALUE_SUM))
                 code_sum = self._code_sum(record, span).load(I32).splat(self.isa.lanes).to(F32)
                 for index, (byte_sums, total) in enumerate(zip(token_sums, token_totals, strict=True)):
-                    scaled = byte_sums.total().to(F32) * scales[index]
+                    scaled = byte_sums.to(F32) * scales[index]
                     if minima and format.group < GROUP:  # A record has the value of no sum but the whole group's.
                         scaled = minima[index].fma(code_sum, scaled)
                     added = scaled.fma(step, total.value)
@@ -155,7 +160,7 @@ class ByteArithmetic(Arithmetic):
 
     def _byte_sums(
         self, format: BlockFormat, fetch: Fetch, records: Sequence[Value], span: tuple[int, int], vectors: int
-    ) -> list[list[ByteSums]]:
+    ) -> list[list[Value]]:
         """For each token and vector of rows, over the columns that share a scale."""
         lanes, zero = self.isa.lanes, format.zero + self._bias(format)
 
@@ -171,7 +176,7 @@ class ByteArithmetic(Arithmetic):
                     byte_sums.add(codes, activations)
                     if self.keeps_totals_in_memory(len(records)):
                         byte_sums.pin()
-        return sums
+        return [[byte_sums.total() for byte_sums in token_sums] for token_sums in sums]
 
     def _code_sum(self, record: Value, span: tuple[int, int]) -> Value:
         return record + (self._VALUE_SUM + 4 + 4 * self._SPANS.index(span))
@@ -183,8 +188,75 @@ class ByteArithmetic(Arithmetic):
         return 2 ** (format.level_bits - 1) if format.signed and not stays_signed else 0
 
 
-def arithmetic_for(isa: InstructionSet, rounding: Rounding) -> Arithmetic:
-    if rounding == "int8":
-        return ByteArithmetic(isa, rounding)
-    paired = rounding == "bfloat16" and isa.has_bfloat16_dot
-    return (Bfloat16Arithmetic if paired else FloatArithmetic)(isa, rounding)
+class WordArithmetic(ByteArithmetic):
+    """The same sums with half the multiplications, for levels that fill a byte where there is no VNNI.
+
+    Winograd's inner product: `w0 * a0 + w1 * a1` is `(w0 + a1) * (w1 + a0)` less `w0 * w1` and `a0 * a1`, which
+    depend on the row alone and on the token alone.
+    """
+
+    # After the bytes' record: the negated sum of the products of neighbours, and each four codes as words 0, 2, 1, 3.
+    _PRODUCTS, _WORDS = ByteArithmetic.record_bytes, ByteArithmetic.record_bytes + 4
+    record_bytes = _WORDS + 2 * GROUP
+
+    def write_record(self, record: Value, activations: Value) -> None:
+        super().write_record(record, activations)
+        codes = record.load(I8, GROUP)
+        even, odd = (codes.shuffle(range(first, GROUP, 2)).to(I32) for first in (0, 1))
+        (record + self._PRODUCTS).store(-(even * odd).sum())
+        (record + self._WORDS).store(
+            codes.shuffle([four + i for four in range(0, GROUP, 4) for i in (0, 2, 1, 3)]).to(I16)
+        )
+
+    def operands(self, format: Format) -> list[Operand]:
+        return [(kind, column) for column in range(0, GROUP, 4) for kind in ("even", "odd")] + [
+            ("products", 0),
+            ("scale", 0),
+        ]
+
+    def unpack(self, block: PanelBlock, kind: str, column: int) -> Value:
+        if kind == "scale":
+            return block.scale(column)
+        if kind == "products":
+            halves = (
+                [self.unpack(block, half, column + four) for half in ("even", "odd")] for four in range(0, GROUP, 4)
+            )
+            return -functools.reduce(operator.add, itertools.starmap(self.isa.word_dot, halves))
+        words = block.codes(column).view(I16)
+        return (words << 8 if kind == "even" else words).shift_signed(8).view(I32)
+
+    def _byte_sums(
+        self, format: BlockFormat, fetch: Fetch, records: Sequence[Value], span: tuple[int, int], vectors: int
+    ) -> list[list[Value]]:
+        lanes, code = self.isa.lanes, records[0].code
+        row_products = fetch(("products", 0))
+        sums = [[row + (record + self._PRODUCTS).load(I32) for row in row_products] for record in records]
+        for column in range(0, GROUP, 4):
+            weights = list(zip(fetch(("even", column)), fetch(("odd", column)), strict=True))
+            for record, token_sums in zip(records, sums, strict=True):
+                even, odd = (
+                    (record + self._WORDS + 2 * column + half).load(I32).splat(lanes).view(I16) for half in (0, 4)
+                )
+                for index, (first, second) in enumerate(weights):
+                    token_sums[index] = code.pin(
+                        token_sums[index] + self.isa.word_dot(first.view(I16) + odd, second.view(I16) + even)
+                    )
+        return sums
+
+
+def method_for(isa: InstructionSet, rounding: Rounding, formats: Sequence[Format], tokens: int) -> Method:
+    def fills_a_byte(format: Format) -> bool:
+        assert isinstance(format, BlockFormat)
+        return (
+            format.signed and not format.has_minimum and (format.level_bits, format.group, format.zero) == (8, GROUP, 0)
+        )
+
+    suits = rounding == "int8" and isa.byte_sums.takes_signed_codes and tokens > 2 * isa.byte_tile
+    return "int8 as words" if suits and all(map(fills_a_byte, formats)) else rounding
+
+
+def arithmetic_for(isa: InstructionSet, method: Method) -> Arithmetic:
+    if method in ("int8", "int8 as words"):
+        return (ByteArithmetic if method == "int8" else WordArithmetic)(isa, method)
+    paired = method == "bfloat16" and isa.has_bfloat16_dot
+    return (Bfloat16Arithmetic if paired else FloatArithmetic)(isa, method)

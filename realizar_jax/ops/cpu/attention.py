@@ -18,7 +18,7 @@ from llvmlite import ir
 
 from realizar_jax.ops.attention import Attend
 from realizar_jax.ops.cpu import library, maths
-from realizar_jax.ops.cpu.emit import CACHE_LINE, F32, I1, I32, I64, Code, Value, Variable, ceil_div, vector
+from realizar_jax.ops.cpu.emit import F32, I1, I32, I64, Code, Value, Variable, ceil_div, vector
 from realizar_jax.ops.cpu.isa import InstructionSet
 from realizar_jax.ops.cpu.pool import link_pool, parallel
 from realizar_jax.ops.cpu.stored_heads import StoredHeads

@@ -92,6 +92,10 @@ class InstructionSet:
     def has_bfloat16_dot(self) -> bool:
         return "avx512bf16" in self.features
 
+    def word_dot(self, left: Value, right: Value) -> Value:
+        """The sum of the two products of 16-bit integers in each lane."""
+        return left.code.call("llvm.x86.avx2.pmadd.wd", vector(I32, 8), left.view(I16), right.view(I16))
+
     def bfloat16_dot(self, total: Value, weights: Value, activations: Value) -> Value:
         """Add the two products of bfloat16 pairs in each lane."""
         name = "llvm.x86.avx512bf16.dpbf16ps.512"

@@ -12,11 +12,10 @@ from contextlib import contextmanager
 from llvmlite import ir
 
 from realizar_jax.ops.cpu import library
-from realizar_jax.ops.cpu.arithmetic import GROUP, Arithmetic, Fetch, Totals, arithmetic_for
+from realizar_jax.ops.cpu.arithmetic import GROUP, Arithmetic, Fetch, Method, Totals, arithmetic_for
 from realizar_jax.ops.cpu.emit import CACHE_LINE, F32, I32, I64, POINTER, VOID, Code, Value, Variable, ceil_div
 from realizar_jax.ops.cpu.isa import InstructionSet
 from realizar_jax.ops.cpu.panel_block import PanelBlock, block_columns, panel_bytes
-from realizar_jax.ops.options import Rounding
 from realizar_jax.weights.formats import Format
 from realizar_jax.weights.panels import PANEL_ROWS
 
@@ -35,19 +34,19 @@ def tile_size(arithmetic: Arithmetic, tokens: int) -> int:
 
 
 def link_multiply(arithmetic: Arithmetic, format: Format, tokens: int) -> str:
-    isa, rounding, tile = arithmetic.isa, arithmetic.rounding, tile_size(arithmetic, tokens)
+    isa, method, tile = arithmetic.isa, arithmetic.method, tile_size(arithmetic, tokens)
     # With few registers, the unrolled code of a long block is slower than the buffer from three tokens on.
     too_long = isa.has_few_registers and tile > 2 and block_columns(format) > 2 * GROUP
     if tokens <= min(tile, _MOST_DIRECT_TOKENS) and not too_long:
-        return library.link(write_direct_multiply, isa, rounding, format, tile)
-    stage = library.link(write_stage, isa, rounding, format)
-    return library.link(write_staged_multiply, isa, rounding, format, tile, stage)
+        return library.link(write_direct_multiply, isa, method, format, tile)
+    stage = library.link(write_stage, isa, method, format)
+    return library.link(write_staged_multiply, isa, method, format, tile, stage)
 
 
 def write_direct_multiply(
-    module: ir.Module, name: str, isa: InstructionSet, rounding: Rounding, format: Format, tile: int
+    module: ir.Module, name: str, isa: InstructionSet, method: Method, format: Format, tile: int
 ) -> None:
-    code, arithmetic = Code(module, name, _SIGNATURE), arithmetic_for(isa, rounding)
+    code, arithmetic = Code(module, name, _SIGNATURE), arithmetic_for(isa, method)
     panel, columns, records, _, output = code.arguments
     vectors = PANEL_ROWS // isa.lanes if tile == 1 else 2
     step = block_columns(format)
@@ -66,9 +65,9 @@ def write_direct_multiply(
     code.finish()
 
 
-def write_stage(module: ir.Module, name: str, isa: InstructionSet, rounding: Rounding, format: Format) -> None:
+def write_stage(module: ir.Module, name: str, isa: InstructionSet, method: Method, format: Format) -> None:
     """`stage(panel, columns, buffer)` unpacks into `buffer[group, operand, 32]`."""
-    code, arithmetic = Code(module, name, [POINTER, I64, POINTER]), arithmetic_for(isa, rounding)
+    code, arithmetic = Code(module, name, [POINTER, I64, POINTER]), arithmetic_for(isa, method)
     panel, columns, buffer = code.arguments
     operands, step = arithmetic.operands(format), block_columns(format)
     with code.loop(columns, step=step) as start, code.loop(PANEL_ROWS, step=isa.lanes) as first_row:
@@ -82,9 +81,9 @@ def write_stage(module: ir.Module, name: str, isa: InstructionSet, rounding: Rou
 
 
 def write_staged_multiply(
-    module: ir.Module, name: str, isa: InstructionSet, rounding: Rounding, format: Format, tile: int, stage: str
+    module: ir.Module, name: str, isa: InstructionSet, method: Method, format: Format, tile: int, stage: str
 ) -> None:
-    code, arithmetic = Code(module, name, _SIGNATURE), arithmetic_for(isa, rounding)
+    code, arithmetic = Code(module, name, _SIGNATURE), arithmetic_for(isa, method)
     panel, columns, all_records, tiles, output = code.arguments
     operands, step = arithmetic.operands(format), block_columns(format)
     group_bytes = len(operands) * ROW_BYTES

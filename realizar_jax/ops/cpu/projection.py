@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from llvmlite import ir
 
 from realizar_jax.ops.cpu import library, maths
-from realizar_jax.ops.cpu.arithmetic import GROUP, Arithmetic, arithmetic_for
+from realizar_jax.ops.cpu.arithmetic import GROUP, Arithmetic, ByteArithmetic, Method, arithmetic_for, method_for
 from realizar_jax.ops.cpu.emit import F32, I8, VOID, Value, Variable, ceil_div, vector
 from realizar_jax.ops.cpu.isa import InstructionSet
 from realizar_jax.ops.cpu.multiply import ROW_BYTES, link_multiply, tile_size
@@ -40,7 +40,7 @@ class _Variant:
     """All that is fixed when the kernel is generated. It reads every size from its buffers."""
 
     matrices: tuple[_Matrix, ...]
-    rounding: Rounding
+    method: Method
     tiling: Tiling
     epsilon: float | None
     has_norm_bias: bool
@@ -71,9 +71,11 @@ class _Buffers(NamedTuple):
 
 def project_panels(call: Project, isa: InstructionSet, rounding: Rounding) -> Arrays:
     """All of the call's weights must be panels that take this rounding. In a stack, experts must be whole panels."""
-    arithmetic, columns = arithmetic_for(isa, rounding), call.x.shape[-1]
+    experts, columns = 1 if call.choice is None else call.weights[0].shape[0], call.x.shape[-1]
+    arithmetic = arithmetic_for(
+        isa, method_for(isa, rounding, list(map(format_of, call.weights)), call.real.size // experts)
+    )
     variant = _variant(call, arithmetic)
-    experts = 1 if call.choice is None else call.weights[0].shape[0]
     places = variant.tiling.most_places(call.real.size, experts)
     widths = [call.weights[first].shape[-2] for first, *_ in variant.sources]
     types = [
@@ -90,7 +92,7 @@ def project_panels(call: Project, isa: InstructionSet, rounding: Rounding) -> Ar
 def _variant(call: Project, arithmetic: Arithmetic) -> _Variant:
     tokens, largest = call.real.size, arithmetic.largest_tile
     # Any number of the tokens may choose one expert, or be real. Kernels for floats are slow to generate.
-    if call.choice is not None or (tokens <= _MOST_DECODED and arithmetic.rounding == "int8"):
+    if call.choice is not None or (tokens <= _MOST_DECODED and isinstance(arithmetic, ByteArithmetic)):
         counts, many = [*range(1, min(tokens, largest) + 1)], tokens if tokens <= largest else 2 * largest
     else:
         counts, many = [1, tokens] if tokens <= _MOST_DECODED else [tokens], tokens
@@ -102,7 +104,7 @@ def _variant(call: Project, arithmetic: Arithmetic) -> _Variant:
 
     return _Variant(
         matrices=tuple(map(matrix, map(format_of, call.weights), call.biases)),
-        rounding=arithmetic.rounding,
+        method=arithmetic.method,
         tiling=Tiling(tuple(few)),
         epsilon=None if call.norm is None else call.epsilon,
         has_norm_bias=call.norm is not None and call.norm_bias is not None,
@@ -113,7 +115,7 @@ def _variant(call: Project, arithmetic: Arithmetic) -> _Variant:
 
 
 def write_project(module: ir.Module, name: str, isa: InstructionSet, pool: str, variant: _Variant) -> None:
-    code, arithmetic = Handler(module, name), arithmetic_for(isa, variant.rounding)
+    code, arithmetic = Handler(module, name), arithmetic_for(isa, variant.method)
 
     def optional(present: bool) -> Value | None:
         return code.next_argument().data if present else None
