@@ -4,7 +4,7 @@ MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT = Why is the sky blue?
 BIN := .venv/bin
 
-.PHONY: run test test-llamacpp lint bench
+.PHONY: run test test-slow test-llamacpp lint bench
 
 # Passed through the environment, so that a prompt may hold quotes and dollar signs.
 run: export RUN_MODEL := $(value MODEL)
@@ -14,6 +14,9 @@ run: .venv/has-runtime
 
 test: .venv/has-test
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+test-slow: .venv/has-test
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'slow and not llamacpp' $(ARGS)
 
 test-llamacpp: .venv/has-test .venv/has-peers
 	$(BIN)/python -m pytest -m llamacpp $(ARGS)

@@ -50,7 +50,7 @@ class Answering:
         return [] if self.system is None else [{"role": "system", "content": self.system}]
 
     def load(self, source: str, tokenizer: rj.Tokenizer) -> Callable[..., rj.Stream]:
-        """`stream` with the model and these options in place. Cheap mistakes are found before the weights load."""
+        """`stream` with the model and these options in place."""
         chosen: dict[str, Any] = {
             name: getattr(self, name) for name in ("max_new_tokens", "seed", "regex", "cache_dtype")
         }
@@ -87,5 +87,7 @@ def with_answering(command: Callable[..., None]) -> Callable[..., None]:
 def _read(path: Path | None) -> str | None:
     try:
         return None if path is None else path.expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise rj.FileError(f"{path} cannot be read as UTF-8 text: {error}") from error
+    except OSError as error:
+        raise rj.FileError(f"the file {path} cannot be read: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise rj.FileError(f"{path} is not UTF-8 text: {error}") from error

@@ -111,7 +111,7 @@ def _show(pieces: rj.Stream) -> rj.Completion:
 def _as_report(completion: rj.Completion) -> dict[str, object]:
     report, stats = dataclasses.asdict(completion), completion.stats
     rates = {"prefill_rate": stats.prefill_rate, "decode_rate": stats.decode_rate}
-    del report["top_logprobs"]
+    del report["top_logprobs"], report["state"]
     return report | {"finish": completion.finish.name.lower(), "stats": report["stats"] | rates}
 
 

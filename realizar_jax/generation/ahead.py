@@ -11,6 +11,7 @@ import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 from jax.typing import DTypeLike
 
+from realizar_jax.errors import FileError
 from realizar_jax.generation.driver import Driver
 from realizar_jax.generation.pace import cache_length, pace_of
 from realizar_jax.generation.reader import read
@@ -48,20 +49,21 @@ def warmup(
     request = make_request(model, np.full(batch, prompt_length), max_new_tokens=max_new_tokens, **options)
 
     # Two tokens after one, in as few rows as refill a slot, go through the same programs as the real work.
-    rules = request.rules.of_rows(np.arange(min(request.rows, request.slots + 1)))
-    rules = replace(rules, max_new_tokens=np.full_like(rules.row, 2), eos=np.full_like(rules.eos, -1))
-    prompts, refills = [np.zeros(1, np.int32)] * batch, request.slots < request.rows
     first_rows = -(-request.slots // request.samples)
+    refills = request.slots < request.rows or pace.stragglers([1] * (first_rows - 1) + [prompt_length]).any()
+    rules = request.rules.of_rows(np.arange(request.slots + refills) % request.rows)
+    rules = replace(rules, max_new_tokens=np.full_like(rules.row, 2), eos=np.full_like(rules.eos, -1))
+    prompts, needs = [np.zeros(1, np.int32)] * (batch + 1), np.ones(batch + 1, np.int32)
     compilations = needed = 0
     while needed < request.cache_length:
         shortest, needed = needed + 1 - request.most_new_tokens, cache_length(needed + 1, request.slots, context)
-        driver = Driver(replace(request, rules=rules, cache_length=needed), prompts)
+        driver = Driver(replace(request, rules=rules, cache_length=needed, needed=needs), prompts)
         for _ in driver.pieces():
             pass
         lengths = range(1 if refills else max(1, shortest), min(prompt_length, needed) + 1)
         for rows in (first_rows, pace.staged) if refills else (first_rows,):
             cache = driver.programs.run(
-                new_cache, model, np.ones(rows, np.int32), length=needed, dtype=request.cache_dtype
+                new_cache, model, needs[:1].repeat(rows), length=needed, dtype=request.cache_dtype
             )
             for width in {pace.chunk(rows, length) for length in lengths}:
                 _, cache = read(driver.programs, model, prompts[:1] * rows, cache, width)
@@ -72,15 +74,24 @@ def warmup(
 def use_compile_cache(folder: str | os.PathLike[str] | None = None) -> None:
     """Keep what XLA compiles on disk, for later processes. This sets JAX's own cache, and so covers all JAX programs.
 
-    The default folder is `xla` in REALIZAR_CACHE. A cache that JAX has been given already is then left as it is.
+    The default is up to 1 GiB in `xla` within REALIZAR_CACHE, unless JAX has been given a folder already.
     """
-    if folder is None and jax.config.values["jax_compilation_cache_dir"]:
-        return
-    path = cache_folder() / "xla" if folder is None else Path(folder).expanduser()
-    # The cache only saves time, so a default folder that cannot be made is no error.
-    with contextlib.suppress(*[OSError] * (folder is None)):
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        jax.config.update("jax_compilation_cache_dir", str(path))
-        jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES_ON_DISK)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        compilation_cache.reset_cache()
+    if folder is not None:
+        _use(Path(folder).expanduser())
+    elif not jax.config.values["jax_compilation_cache_dir"]:
+        with contextlib.suppress(FileError):  # The cache only saves time.
+            _use(cache_folder() / "xla")
+            # Only here: JAX cannot bound a folder that it has filled without a bound.
+            jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES_ON_DISK)
+
+
+def _use(folder: Path) -> None:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise FileError(f"{folder} cannot be a folder for compiled programs: {error.strerror}") from error
+    if not os.access(folder, os.W_OK):
+        raise FileError(f"{folder} cannot be written")
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.reset_cache()

@@ -9,13 +9,13 @@ from jaxtyping import Array, Bool, Float32, Int32
 
 from realizar_jax.generation.penalties import Logits, Past, count_tokens, penalised, processed
 from realizar_jax.generation.results import Finish
-from realizar_jax.generation.rows import where_rows
 from realizar_jax.generation.sampler import Draw, Processor, Step
 from realizar_jax.generation.sampling import choose, shift
 from realizar_jax.generation.steps import Hidden, logits_of
 from realizar_jax.model.cache import ENDLESS, Cache
 from realizar_jax.model.config import Config
 from realizar_jax.model.model import Model
+from realizar_jax.model.values import where_rows
 from realizar_jax.ops.sums import ordered_sum
 from realizar_jax.weights.packed import static
 
@@ -56,7 +56,7 @@ class Reading(NamedTuple):
     def of(cls, hidden: Hidden, cache: Cache, config: Config) -> Self:
         token = cache.tokens[jnp.arange(len(hidden)), (cache.position - 1) % cache.length]
         context = jnp.broadcast_to(jnp.minimum(cache.limit, longest_context(config, cache)), token.shape)
-        return cls(hidden, token, cache.position, context, count_tokens(cache.held_tokens(), config.vocab_size) > 0)
+        return cls(hidden, token, cache.position, context, count_tokens(cache.tokens, config.vocab_size) > 0)
 
 
 def longest_context(config: Config, cache: Cache | None) -> int:

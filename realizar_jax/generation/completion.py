@@ -13,6 +13,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from realizar_jax.errors import InputError
+from realizar_jax.generation.drafts import VOCABULARY_PADDING
 from realizar_jax.generation.driver import Driver
 from realizar_jax.generation.grammar import Constraint
 from realizar_jax.generation.pace import pace_of
@@ -21,9 +22,10 @@ from realizar_jax.generation.prompts import as_ragged
 from realizar_jax.generation.request import make_request
 from realizar_jax.generation.results import Completion, Finish
 from realizar_jax.generation.row_text import RowText
+from realizar_jax.generation.rows import take_rows
 from realizar_jax.generation.sampler import Sampler
 from realizar_jax.generation.stops import as_stops
-from realizar_jax.model.cache import Cache
+from realizar_jax.model.cache import Cache, check_cache
 from realizar_jax.model.model import Model, check_model
 from realizar_jax.model.values import as_count, is_traced, under_jit
 from realizar_jax.text.tokenizer import Messages, Tokenizer
@@ -41,7 +43,7 @@ def stream(
     *,
     max_new_tokens: int | Sequence[int] = 256,
     stop: str | Iterable[str] = (),
-    seed: int | None = None,
+    seed: int | Sequence[int] | None = None,
     sampler: Sampler | None = None,
     eos: Any = None,
     chat_options: Mapping[str, Any] | None = None,
@@ -59,7 +61,7 @@ def stream(
 
     Args:
         stop: The text ends before the first of these.
-        seed: For a `sampler` that draws. By default, one is chosen and reported.
+        seed: For a `sampler` that draws: one, or one for each row. By default, one is chosen and reported.
         chat_options: For the chat template, such as `{"enable_thinking": False}`.
         json_schema, regex, grammar: What the text must match. A grammar is in Lark's syntax or GBNF.
         cache: A `PrefixCache`, which reuses what this prompt shares with the last, or a `Cache` as in `generate`.
@@ -73,8 +75,17 @@ def stream(
         )
     if not isinstance(tokenizer, Tokenizer):
         raise InputError(f"a Tokenizer is needed, as `load_tokenizer` gives, not {type(tokenizer).__name__}")
+    if tokenizer.vocab_size > model.config.vocab_size + VOCABULARY_PADDING:
+        raise InputError(
+            f"a tokenizer of {tokenizer.vocab_size} ids is not that of a model with {model.config.vocab_size}"
+        )
+    prompt = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
     one_prompt = isinstance(prompt, str) or _is_chat(prompt) or not isinstance(prompt, list | tuple)
-    texts = [_encode(tokenizer, one, chat_options or {}) for one in ([prompt] if one_prompt else prompt)]
+    given_prompts, earlier = [prompt] if one_prompt else prompt, None if isinstance(cache, PrefixCache) else cache
+    if earlier is not None:
+        check_cache(model, earlier, len(given_prompts))
+    held = [0] * len(given_prompts) if earlier is None else earlier.position.tolist()
+    texts = [_encode(tokenizer, one, chat_options or {}, count) for one, count in zip(given_prompts, held, strict=True)]
     prompts, stops = as_ragged(texts, None, model.config.vocab_size), as_stops(stop)
     each = 1 if samples is None else as_count("samples", samples)
     seeds = _row_seeds(seed, len(prompts) * each)
@@ -92,7 +103,6 @@ def stream(
         usual_slots=pace_of(model.device.platform).slots,
     )
     prefixes, checkpoint = cache if isinstance(cache, PrefixCache) else None, None
-    earlier = None if isinstance(cache, PrefixCache) else cache
     request = request_for(np.array(list(map(len, prompts)), int), cache=earlier, dtype=cache_dtype)
     if prefixes:
         if request.rows != 1:
@@ -114,11 +124,13 @@ def stream(
 
     def conclude() -> Any:
         if prefixes:
-            prefixes.keep(model, driver.cache, driver.checkpoint)
+            prefixes.keep(model, driver.cache, driver.slots.checkpoint)
         stats = driver.stats(sum(len(row.tokens) for row in rows))
-        results = [
-            row.completion(stats, None if sampler is None else seed) for row, seed in zip(rows, seeds, strict=True)
-        ]
+        states, reported = (
+            jax.device_get(driver.processor_states),
+            [None if sampler is None else seed for seed in seeds],
+        )
+        results = [row.completion(stats, reported[index], take_rows(states, index)) for index, row in enumerate(rows)]
         return results[0] if one_prompt and samples is None else results
 
     return Stream(functools.partial(_write, driver, rows, constraint, conclude), one_prompt and samples is None)
@@ -126,6 +138,8 @@ def stream(
 
 def complete(model: Model, tokenizer: Tokenizer, prompt: Prompt | Sequence[Prompt], **options: Any) -> Any:
     """The `Completion` of a string or of chat messages. A list, or samples, give a list. `stream` has the options."""
+    if unknown := sorted(options.keys() - inspect.signature(stream).parameters.keys()):
+        raise TypeError(f"complete() has no argument {unknown[0]!r}" + "; it takes seed=" * (unknown[0] == "key"))
     return stream(model, tokenizer, prompt, **options).wait()
 
 
@@ -154,6 +168,8 @@ class Stream:
         with contextlib.suppress(StopIteration):
             while True:
                 self._next(streaming=False)
+        if self.result is None:
+            raise InputError("this stream has no result: it was closed or interrupted, or it failed")
         return self.result
 
     def close(self) -> None:
@@ -194,17 +210,24 @@ def _is_chat(prompt: Any) -> bool:
     return isinstance(prompt, Sequence) and bool(prompt) and all(isinstance(part, Mapping) for part in prompt)
 
 
-def _encode(tokenizer: Tokenizer, prompt: Any, chat_options: Mapping[str, Any]) -> list[int]:
+def _encode(tokenizer: Tokenizer, prompt: Any, chat_options: Mapping[str, Any], held: int) -> list[int]:
+    """After the tokens that a cache has `held`, a text gets no second BOS."""
     if _is_chat(prompt):
+        if held:
+            raise InputError("a chat is a whole prompt, so it cannot follow what a Cache holds: pass a PrefixCache")
         return tokenizer.encode_chat(prompt, **chat_options)
     if not isinstance(prompt, str):
         raise InputError("a prompt must be a string or a list of chat messages; `generate` takes token ids")
     if not prompt:
         raise InputError("the prompt is empty")
-    return tokenizer.encode(prompt)
+    return tokenizer.encode(prompt, add_special=not held)
 
 
 def _row_seeds(seed: Any, rows: int) -> list[int]:
+    if isinstance(seed, list | tuple | np.ndarray) and np.ndim(seed):
+        if len(seed) != rows:
+            raise InputError(f"seed has {len(seed)} values for {rows} rows")
+        return [_row_seeds(each, 1)[0] for each in seed]
     first = secrets.randbits(32) if seed is None else seed
     if not isinstance(first, numbers.Integral) or not 0 <= int(first) < _SEEDS:
         raise InputError(f"seed must be an integer from 0 to 2**63 - 1, not {seed!r}")

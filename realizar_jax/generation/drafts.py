@@ -12,7 +12,7 @@ from realizar_jax.generation.choosing import Rows, Rules
 from realizar_jax.generation.penalties import penalised
 from realizar_jax.generation.rows import any_row
 from realizar_jax.generation.sampling import choose, shift
-from realizar_jax.generation.steps import decode_step, logits_of, read_chunk
+from realizar_jax.generation.steps import Hidden, decode_step, logits_of, read_chunk
 from realizar_jax.model.cache import Cache, init_cache
 from realizar_jax.model.model import Model
 
@@ -21,11 +21,13 @@ Guesses = Int32[Array, "batch most"]
 PerRow = Int32[Array, " batch"]
 
 MOST_GUESSES = 7
+CATCH_UP = 16
+"""The tokens that a draft model reads at a time within the loop."""
 _FIRST_GUESSES = 3
 _SHORTEST_MATCH, _LONGEST_MATCH = 2, 6
 _MOST_FAILURES = 6  # A row then rests for 31 tokens after each.
-_CATCH_UP = 16  # The tokens that a draft model reads at a time.
-_VOCABULARY_PADDING = 1024
+VOCABULARY_PADDING = 1024
+"""How far two sizes of the same vocabulary may differ."""
 
 
 @jax.tree_util.register_dataclass
@@ -38,7 +40,7 @@ class Draft:
 def as_draft(draft: Any, model: Model) -> Draft | None:
     if isinstance(draft, Model):
         ours, theirs = model.config.vocab_size, draft.config.vocab_size
-        if abs(ours - theirs) > _VOCABULARY_PADDING:
+        if abs(ours - theirs) > VOCABULARY_PADDING:
             raise InputError(f"a draft model needs the model's own vocabulary of {ours}, and has {theirs} tokens")
         return Draft(draft)
     if draft is not None and not (isinstance(draft, str) and draft == "lookup"):
@@ -60,13 +62,6 @@ class Guesser:
     read: PerRow
     """The model's position up to which the draft model has read."""
 
-    @classmethod
-    def start(cls, draft: Draft, cache: Cache) -> Self:
-        zeros, layout = jnp.zeros_like(cache.position), cache.layout
-        shape: dict[str, Any] = {"length": layout.length, "window": layout.window, "sinks": layout.sinks}
-        own = None if draft.model is None else init_cache(draft.model, len(zeros), **shape)
-        return cls(zeros + _FIRST_GUESSES, zeros, zeros, own, zeros)
-
     def restarted(self, rows: Bool[Array, " batch"]) -> Self:
         failures, resumes, read = (jnp.where(rows, 0, part) for part in (self.failures, self.resumes, self.read))
         trust = jnp.where(rows, _FIRST_GUESSES, self.trust)
@@ -76,11 +71,18 @@ class Guesser:
         """Right guesses double the next number. Wrong ones halve it, and more and more of them bring longer rests."""
         failed = accepted == 0
         trust = jnp.where(accepted == guessed, 2 * self.trust + 1, (self.trust + accepted) // 2).clip(1, MOST_GUESSES)
-        failures = (self.failures + jnp.where(failed, 1, -1)).clip(0, _MOST_FAILURES)
+        failures = (self.failures + 2 * failed.astype(jnp.int32) - 1).clip(0, _MOST_FAILURES)
         resumes = position + jnp.where(failed, (1 << failures) // 2 - 1, 0)
         new, old = (trust, failures, resumes), (self.trust, self.failures, self.resumes)
         trust, failures, resumes = (jnp.where(guessed > 0, *pair) for pair in zip(new, old, strict=True))
         return replace(self, trust=trust, failures=failures, resumes=resumes)
+
+
+def start(draft: Draft, beside: Cache) -> Guesser:
+    zeros, layout = jnp.zeros_like(beside.position), beside.layout
+    shape: dict[str, Any] = {"length": layout.length, "window": layout.window, "sinks": layout.sinks}
+    own = None if draft.model is None else init_cache(draft.model, len(zeros), **shape)
+    return Guesser(zeros + _FIRST_GUESSES, zeros, zeros, own, zeros)
 
 
 def wanted(draft: Draft, guesser: Guesser, cache: Cache, rows: Rows, rules: Rules) -> PerRow:
@@ -89,7 +91,8 @@ def wanted(draft: Draft, guesser: Guesser, cache: Cache, rows: Rows, rules: Rule
     ready = rows.running & (cache.position >= guesser.resumes)
     if draft.model is None:
         ready &= _match(cache, rows.token) > 0
-    return jnp.where(ready, jnp.minimum(guesser.trust, room), 0)
+    # A pass with guesses costs every row more, so a few that are ready wait for the others.
+    return jnp.where(ready & (2 * ready.sum() >= rows.running.sum()), jnp.minimum(guesser.trust, room), 0)
 
 
 def guess(
@@ -98,7 +101,7 @@ def guess(
     if draft.model is not None:
         return _by_model(draft.model, guesser, cache, rows, rules, counts)
     # Past the end of what is known, the tokens since the match are taken to repeat.
-    distance, ahead = jnp.maximum(_match(cache, rows.token), 1)[:, None], jnp.arange(MOST_GUESSES)
+    distance, ahead = jnp.maximum(_match(cache, rows.token), 1)[:, None], jnp.arange(MOST_GUESSES, dtype=jnp.int32)
     guesses = _tokens_at(cache, rows.token, cache.position[:, None] + 1 - distance + ahead % distance)
     return jnp.where((ahead < counts[:, None]) & (jax.lax.cummin(guesses, 1) >= 0), guesses, -1), guesser
 
@@ -124,25 +127,30 @@ def _match(cache: Cache, latest: PerRow) -> PerRow:
     return jnp.where(longest[:, 0] >= _SHORTEST_MATCH, nearest, 0)
 
 
+def catch_up(
+    model: Model, guesser: Guesser, cache: Cache, rows: Rows, end: PerRow, hidden: Hidden, width: int
+) -> tuple[Guesser, Hidden]:
+    """The draft model reads up to `width` more of the model's tokens, before the position `end`."""
+    assert guesser.cache is not None
+    slots = jnp.maximum(guesser.read, cache.position - cache.length)[:, None] + jnp.arange(width, dtype=jnp.int32)
+    tokens, missed = _tokens_at(cache, rows.token, slots), slots < end[:, None]
+    known = (tokens >= 0) & (tokens < model.config.vocab_size)
+    hidden, own = read_chunk(model, tokens, missed & known, guesser.cache, hidden)
+    return replace(guesser, cache=own, read=jnp.where(missed, slots + 1, guesser.read[:, None]).max(-1)), hidden
+
+
 def _by_model(
     model: Model, guesser: Guesser, cache: Cache, rows: Rows, rules: Rules, counts: PerRow
 ) -> tuple[Guesses, Guesser]:
     """The draft model reads what it has missed, and then draws with the very keys that will judge its guesses."""
-    end, vocab_size = cache.position + 1, model.config.vocab_size
-
-    def lags(state: Any) -> jax.Array:
-        return (counts > 0) & (state[0] < end)
-
-    def catch_up(state: Any) -> Any:
-        read, own, hidden = state
-        slots = jnp.maximum(read, end - cache.length)[:, None] + jnp.arange(_CATCH_UP)
-        tokens, missed = _tokens_at(cache, rows.token, slots), lags(state)[:, None] & (slots < end[:, None])
-        hidden, own = read_chunk(model, tokens, missed & (tokens >= 0) & (tokens < vocab_size), own, hidden)
-        return jnp.where(missed, slots + 1, read[:, None]).max(-1), own, hidden
-
+    end, vocab_size = jnp.where(counts > 0, cache.position + 1, 0), model.config.vocab_size
+    guesser, hidden = jax.lax.while_loop(
+        lambda state: any_row(state[0].read < end),
+        lambda state: catch_up(model, state[0], cache, rows, end, state[1], CATCH_UP),
+        (guesser, jnp.full((len(counts), model.config.width), jnp.nan, jnp.float32)),
+    )
     assert guesser.cache is not None
-    start = guesser.read, guesser.cache, jnp.full((len(counts), model.config.width), jnp.nan, jnp.float32)
-    read, own, hidden = jax.lax.while_loop(lambda state: any_row(lags(state)), catch_up, start)
+    own = guesser.cache
 
     def drawn(logits: jax.Array, index: Any, active: jax.Array) -> jax.Array:
         if rules.draw is not None and rows.past is not None:
@@ -164,4 +172,4 @@ def _by_model(
     first = drawn(logits_of(model, hidden), 0, counts > 0)
     guesses, before = jnp.full((len(counts), MOST_GUESSES), -1, jnp.int32).at[:, 0].set(first), own.snapshot()
     _, guesses, ahead = jax.lax.while_loop(lambda state: any_row(goes_on(state)), step, (jnp.int32(1), guesses, own))
-    return guesses, replace(guesser, cache=ahead.restored(before, jnp.ones_like(counts, bool)), read=read)
+    return guesses, replace(guesser, cache=ahead.restored(before, jnp.ones_like(counts, bool)))

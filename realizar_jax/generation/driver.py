@@ -2,23 +2,23 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from realizar_jax.errors import InputError, NumericalError
-from realizar_jax.generation.choosing import Choices, Reading, Rules, begin
-from realizar_jax.generation.drafts import MOST_GUESSES, Guesser
-from realizar_jax.generation.loop import Progress, State, admit, advance
+from realizar_jax.generation.choosing import Choices, Rules
+from realizar_jax.generation.drafts import MOST_GUESSES
+from realizar_jax.generation.loop import Progress, advance
 from realizar_jax.generation.pace import pace_of
 from realizar_jax.generation.programs import Programs, with_jit
-from realizar_jax.generation.reader import read
-from realizar_jax.generation.request import Request, new_cache
+from realizar_jax.generation.request import Request
 from realizar_jax.generation.results import Finish, Stats
+from realizar_jax.generation.rows import take_rows
+from realizar_jax.generation.slots import Slots
 from realizar_jax.loading.progress import progress
 from realizar_jax.model.cache import Cache
 from realizar_jax.placement.devices import describe_device
@@ -41,7 +41,7 @@ class Driver:
 
     Args:
         allowed: Gives a grammar's bits for some rows. It is asked again after each of their tokens is delivered.
-        checkpoint_at: For a single prompt, after how many of its tokens to keep the cache as `checkpoint`.
+        checkpoint_at: For a single prompt, after how many of its tokens to keep the cache as `slots.checkpoint`.
     """
 
     def __init__(
@@ -51,23 +51,21 @@ class Driver:
         allowed: Callable[[np.ndarray], np.ndarray] | None = None,
         checkpoint_at: int | None = None,
     ) -> None:
-        self._checkpoint_at = checkpoint_at
-        self._request, self._prompts, self._allowed = request, prompts, allowed
+        self._request, self._allowed, self._checkpoint_at = request, allowed, checkpoint_at
         self._model, self._device = request.model, request.model.device
         if request.draft and request.draft.model and request.draft.model.device != self._device:
             raise InputError(f"the draft model is on {request.draft.model.device}, and the model on {self._device}")
         self._pace, self.programs = pace_of(self._device.platform), Programs(self._device)
+        self.slots = Slots(request, prompts, self.programs, self._pace)
         self._limits, self._lengths = request.rules.max_new_tokens.copy(), np.zeros(request.rows, np.int64)
         self._finish = np.full(request.rows, Finish.RUNNING, np.int32)
         self._slot_rules: Rules | None = None
-        self._staged: tuple[list[int], Any, Any] = ([], None, None)
         self._steps = 1
-        self._prompt_tokens = self._guessed = self._accepted = 0
+        self._guessed = self._accepted = 0
         self._prefill_seconds = self._seconds = 0.0
-        self.checkpoint: Cache | None = None
         self.cache: Cache | None = None
         """After the last piece, that of all rows, if they fitted in the slots."""
-        self.processor_state: Any = None
+        self.processor_states: Any = None
 
     def pieces(self, *, streaming: bool = False) -> Generator[Piece, None, None]:
         """The tokens as they come. When `streaming`, calls are as short as the device allows."""
@@ -75,17 +73,16 @@ class Driver:
         if not request.rows:
             return
         # The longest go first, so that the last rows end together.
-        waiting = deque(request.rules.row if request.slots == request.rows else np.argsort(-self._limits, stable=True))
-        self._occupants = np.array([waiting.popleft() for _ in range(request.slots)])
-        self._started = self.programs.clock()
+        order = request.rules.row if request.slots == request.rows else np.argsort(-self._limits, stable=True)
+        self._started, waiting = self.programs.clock(), deque(order[request.slots :])
         with progress("Generating", request.rows, hidden=streaming or request.rows == 1) as self._advance_bar:
-            yield from self._start()
+            yield from self._start(order[: request.slots].copy())
             while waiting or self._running().any():
                 yield from self._decode(until_a_slot_is_free=bool(waiting))
-                self._keep_processor_state()
-                yield from self._refill(waiting)
-            self._keep_processor_state()
-        self.cache = self._state.cache if request.slots == request.rows else None
+                while waiting and (free := np.flatnonzero(~self._running())).size:
+                    yield from self._put(waiting.popleft(), free[0], waiting)
+        self.cache = self.slots.state.cache if request.slots == request.rows else None
+        self.processor_states = self.slots.processor_states()
 
     def stop(self, row: int) -> None:
         """Spend no more work on this row. Tokens that are on their way still come."""
@@ -95,7 +92,7 @@ class Driver:
         request, window = self._request, None if self._request.cache is None else self._request.cache.window
         return Stats(
             rows=request.rows,
-            prompt_tokens=self._prompt_tokens,
+            prompt_tokens=self.slots.prompt_tokens,
             new_tokens=new_tokens,
             prefill_seconds=self._prefill_seconds,
             decode_seconds=max(0.0, self._seconds - self._prefill_seconds),
@@ -108,73 +105,21 @@ class Driver:
             kernels=self._model.kernels(rows=request.slots, cache_dtype=request.cache_dtype, window=window),
         )
 
-    def _read(self, prompts: Sequence[np.ndarray], cache: Cache) -> tuple[Reading, Cache]:
-        self._prompt_tokens += sum(map(len, prompts))
-        return read(self.programs, self._model, prompts, cache, self._pace.chunk(len(prompts), max(map(len, prompts))))
-
-    def _start(self) -> Iterator[Piece]:
-        """Fill all the slots at once."""
-        request, run = self._request, self.programs.run
+    def _start(self, rows: np.ndarray) -> Iterator[Piece]:
         with self._prefilling():
-            prompts = self._occupants // request.samples
-            prompts, sources = np.unique(prompts, return_inverse=True) if request.samples > 1 else (prompts, prompts)
-            reading, cache = self._read_first(prompts)
-            if request.samples > 1:
-                reading, cache = run(_take, (reading, cache), sources.astype(np.int32))
-            rows, first = run(begin, self._model, reading, self._rules(self._occupants))
-            self._state = State(
-                cache, rows, None if request.draft is None else run(_start_guesser, request.draft, cache)
-            )
-            found = jax.device_get(Progress(first, rows.finish))
-        yield from self._deliver(self._occupants, found)
+            found, late = self.slots.fill(rows, self._rules(rows), self._checkpoint_at)
+        yield from self._deliver(rows[~late], Progress(take_rows(found.choices, ~late), found.finish[~late]))
+        for slot in np.flatnonzero(late).tolist():
+            yield from self._put(rows[slot], slot, rows[slot + 1 :][late[slot + 1 :]])
 
-    def _read_first(self, prompts: np.ndarray) -> tuple[Reading, Cache]:
-        given, ids, cut = self._request.cache, [self._prompts[prompt] for prompt in prompts], self._checkpoint_at
-
-        def own() -> Cache:
-            return self._new_cache(prompts) if given is None else jax.device_put(given, self._device, may_alias=False)
-
-        if cut:
-            given, ids = self._read([ids[0][:cut]], own())[1], [ids[0][cut:]]
-        self.checkpoint = None if cut is None else given
-        return self._read(ids, own())
-
-    def _refill(self, waiting: deque[int]) -> Iterator[Piece]:
-        """A row that ends at its first token frees its slot again."""
-        samples = self._request.samples
-        while waiting and (free := np.flatnonzero(~self._running())).size:
-            with self._prefilling():
-                if waiting[0] // samples not in self._staged[0]:
-                    self._stage(waiting)
-                prompts, reading, cache = self._staged
-                row, slot = waiting.popleft(), free[0]
-                self._occupants[slot], self._slot_rules = row, None
-                arguments = (
-                    reading,
-                    self._rules(np.array([row])),
-                    np.int32(prompts.index(row // samples)),
-                    np.int32(slot),
-                )
-                self._state, found = self.programs.run(admit, self._model, self._state, cache, *arguments)
-            yield from self._deliver(np.array([row]), jax.device_get(found))
-            if self._finish[row] != Finish.RUNNING:
-                self._keep_processor_state()
-
-    def _stage(self, waiting: deque[int]) -> None:
-        """Read the next few prompts into a cache of their own, from which all their samples are copied."""
-        prompts: list[int] = []
-        for row in waiting:
-            if (prompt := row // self._request.samples) not in prompts:
-                prompts.append(prompt)
-            if len(prompts) == self._pace.staged:
-                break
-        spare = self._pace.staged - len(prompts)
-        ids = [self._prompts[prompt] for prompt in prompts] + [np.zeros(0, np.int32)] * spare
-        self._staged = prompts, *self._read(ids, self._new_cache(np.array(prompts + [0] * spare)))
+    def _put(self, row: int, slot: int, following: Iterable[int]) -> Iterator[Piece]:
+        with self._prefilling():
+            found, self._slot_rules = self.slots.put(row, slot, self._rules(np.array([row])), following), None
+        yield from self._deliver(np.array([row]), found)
 
     def _decode(self, *, until_a_slot_is_free: bool) -> Iterator[Piece]:
         """Keeps one call queued behind the running one, so the device never waits for the host or for the reader."""
-        model, draft, pace, occupants = self._model, self._request.draft, self._pace, self._occupants
+        model, draft, pace, occupants = self._model, self._request.draft, self._pace, self.slots.occupants
         fixed = pace.fixed and draft is None and self._allowed is None
         queued: deque[tuple[int, Progress]] = deque()
 
@@ -193,10 +138,10 @@ class Driver:
                     count = pace.steps if fixed else min(self._steps, wanted())
                     if self._slot_rules is None or self._allowed:
                         self._slot_rules = jax.device_put(self._rules(occupants), self._device)
-                    arguments = (model, draft, self._state, self._slot_rules, None if fixed else np.int32(count))
+                    arguments = (model, draft, self.slots.state, self._slot_rules, None if fixed else np.int32(count))
                     width = pace.steps * (1 if draft is None else 1 + MOST_GUESSES)
                     program = program or self.programs.compile(advance, *arguments, width=width)
-                    self._state, found = with_jit(program, *arguments)
+                    self.slots.state, found = with_jit(program, *arguments)
                     queued.append((count, found))
                 count, found = queued.popleft()
                 before = self._seconds
@@ -209,11 +154,6 @@ class Driver:
 
     def _deliver(self, rows: np.ndarray, found: Progress) -> Iterator[Piece]:
         self._seconds = self.programs.clock() - self._started
-        if (failed := rows[found.finish == Finish.NOT_FINITE]).size:
-            raise NumericalError(
-                f"row {failed[0]} has no token to choose: a weight holds NaN, an activation overflowed, "
-                "or the sampler rules out every token"
-            )
         counts = (found.choices.tokens >= 0).sum(-1)
         self._advance_bar(int((self._finish[rows] != found.finish).sum()))
         self._lengths[rows] += counts
@@ -222,38 +162,22 @@ class Driver:
         for slot in np.flatnonzero(counts):
             choices = Choices(*(part[slot, : counts[slot]] for part in found.choices))
             yield Piece(int(rows[slot]), choices, Finish(found.finish[slot]))
+        # Only now is it known whether a stop string came first.
+        if (failed := rows[(found.finish == Finish.NOT_FINITE) & (self._limits[rows] > 0)]).size:
+            raise NumericalError(
+                f"row {failed[0]} has no token to choose: a weight holds NaN, an activation overflowed, "
+                "or the sampler rules out every token"
+            )
 
     def _running(self) -> np.ndarray:
-        return self._finish[self._occupants] == Finish.RUNNING
+        return self._finish[self.slots.occupants] == Finish.RUNNING
 
     def _rules(self, rows: np.ndarray) -> Rules:
         allowed = None if self._allowed is None else self._allowed(rows)
         return replace(self._request.rules.of_rows(rows), max_new_tokens=self._limits[rows], allowed=allowed)
-
-    def _new_cache(self, prompts: np.ndarray) -> Cache:
-        request = self._request
-        sizes = {"length": request.cache_length, "dtype": request.cache_dtype}
-        return self.programs.run(new_cache, self._model, request.needed[prompts], **sizes)
-
-    def _keep_processor_state(self) -> None:
-        def keep(new: jax.Array, kept: jax.Array | None = None) -> jax.Array:
-            kept = jnp.broadcast_to(new[0], (self._request.rows, *new.shape[1:])) if kept is None else kept
-            return kept.at[self._occupants.copy()].set(new)
-
-        if past := self._state.rows.past:
-            earlier = () if self.processor_state is None else (self.processor_state,)
-            self.processor_state = jax.tree.map(keep, past.state, *earlier)
 
     @contextlib.contextmanager
     def _prefilling(self) -> Iterator[None]:
         start = self.programs.clock()
         yield
         self._prefill_seconds += self.programs.clock() - start
-
-
-def _take(tree: Any, rows: jax.Array) -> Any:
-    return jax.tree.map(lambda array: array[rows], tree)
-
-
-def _start_guesser(draft: Any, beside: Cache) -> Guesser:
-    return Guesser.start(draft, beside)

@@ -10,17 +10,19 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from realizar_jax.errors import InputError
+from realizar_jax.generation import drafts
 from realizar_jax.generation.choosing import Choices, Reading, Rules, begin
-from realizar_jax.generation.drafts import Draft, Guesser
+from realizar_jax.generation.drafts import Draft
 from realizar_jax.generation.driver import Driver
 from realizar_jax.generation.loop import State, advance
 from realizar_jax.generation.pace import pace_of
 from realizar_jax.generation.prompts import as_padded, as_ragged, is_empty
 from realizar_jax.generation.request import Request, make_request, new_cache
 from realizar_jax.generation.results import Generation
+from realizar_jax.generation.rows import take_rows
 from realizar_jax.generation.sampler import Sampler
 from realizar_jax.generation.steps import read_prompts
-from realizar_jax.model.cache import Cache
+from realizar_jax.model.cache import Cache, DroppedCache
 from realizar_jax.model.model import Model, check_model
 from realizar_jax.model.values import is_traced, under_jit
 
@@ -99,9 +101,8 @@ def _from_the_host(request: Request, prompts: list[np.ndarray]) -> Generation:
             whole[piece.row, start : start + len(part)] = part
         lengths[piece.row], finish[piece.row] = start + len(piece.choices.tokens), piece.finish
     arrays = jax.device_put({**choices._asdict(), "lengths": lengths, "finish": finish}, request.model.device)
-    return Generation(
-        **arrays, cache=driver.cache, state=driver.processor_state, stats=driver.stats(int(lengths.sum()))
-    )
+    cache = driver.cache if request.slots == request.rows else DroppedCache(request.rows)
+    return Generation(**arrays, cache=cache, state=driver.processor_states, stats=driver.stats(int(lengths.sum())))
 
 
 @functools.partial(jax.jit, static_argnames="most_new_tokens")
@@ -117,9 +118,9 @@ def _in_one_program(
     hidden, cache = read_prompts(model, prompts, mask, cache, pace_of(jax.default_backend()).chunk(*prompts.shape))
     reading, samples = Reading.of(hidden, cache, model.config), len(rules.row) // len(prompts)
     if samples > 1:
-        reading, cache = jax.tree.map(lambda array: jnp.repeat(array, samples, 0), (reading, cache))
+        reading, cache = take_rows((reading, cache), np.arange(len(prompts)).repeat(samples))
     rows, choices = begin(model, reading, rules)
-    state = State(cache, rows, None if draft is None else Guesser.start(draft, cache))
+    state = State(cache, rows, None if draft is None else drafts.start(draft, cache))
     if steps := most_new_tokens - 1:
         state, progress = advance(model, draft, state, rules, jnp.int32(steps), width=steps)
         choices = jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), choices, progress.choices)

@@ -13,6 +13,24 @@ from realizar_jax.text.tokenizer import Tokenizer
 
 # With free whitespace, a small model may write it for ever.
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_HINTS = {
+    "json_schema": "pass the schema itself, as a mapping or as JSON, and not a path",
+    "regex": "the syntax is that of Rust's regex crate",
+    "grammar": "Lark needs a rule `start`, and GBNF one called `root`",
+}
+_KEYWORDS = {
+    "type",
+    "properties",
+    "items",
+    "prefixItems",
+    "enum",
+    "const",
+    "anyOf",
+    "oneOf",
+    "allOf",
+    "$ref",
+    "pattern",
+}
 
 
 class Constraint:
@@ -30,12 +48,13 @@ class Constraint:
             raise InputError(f"{kind} must be text{' or a mapping' * (kind == 'json_schema')}, not {source!r}")
         try:
             if kind == "json_schema":
-                text = source if isinstance(source, str) else json.dumps(dict(source))
-                grammar = llguidance.LLMatcher.grammar_from_json_schema(text, _JSON_STYLE)
+                grammar = llguidance.LLMatcher.grammar_from_json_schema(_schema_text(source), _JSON_STYLE)
             else:
-                grammar = llguidance.grammar_from("regex" if kind == "regex" else "grammar", source)
+                grammar = llguidance.grammar_from(
+                    "regex" if kind == "regex" else "grammar", source.removeprefix("\ufeff")
+                )
         except (TypeError, ValueError, RecursionError) as error:
-            raise InputError(f"the {kind} is not valid: {error}") from None
+            raise InputError(f"the {kind} is not valid: {error} ({_HINTS[kind]})") from None
         vocabulary = _vocabulary(tokenizer, max(vocab_size, tokenizer.vocab_size), tuple(eos[0][eos[0] >= 0].tolist()))
         start = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
         self._kind = kind
@@ -63,6 +82,13 @@ class Constraint:
     def _check(self, matcher: Any) -> None:
         if matcher.is_error():
             raise InputError(f"the {self._kind} cannot be followed: {matcher.get_error()}")
+
+
+def _schema_text(source: Any) -> str:
+    schema = json.loads(source.removeprefix("\ufeff")) if isinstance(source, str) else dict(source)
+    if isinstance(schema, dict) and schema and _KEYWORDS.isdisjoint(schema):
+        raise ValueError(f"it has {sorted(schema)} and no `type`, so it would allow any JSON")
+    return json.dumps(schema, default=np.generic.item)
 
 
 @functools.lru_cache(maxsize=2)

@@ -1,7 +1,7 @@
 """The pure core: decode steps for a batch of rows. Those that have ended are masked."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -115,10 +115,17 @@ def _speculate(model: Model, draft: Draft, rules: Rules, loop: _Loop) -> _Loop:
         wrong = accepted < guessed
         cache = _read_again(model, output.cache.restored(before, wrong), tokens, jnp.where(wrong, kept, 0))
     else:
-        cache = replace(output.cache, position=before.position + kept)
+        cache = output.cache.cut(before.position + kept, before.tokens)
     # A row that meant to guess and could not has failed too, or it would try again at every token.
     guesser = guesser.judged(counts, accepted, cache.position)
-    return _Loop(loop.passes + 1, cache, taken, guesser, loop.guessed + guessed.sum(), loop.accepted + accepted.sum())
+    return _Loop(
+        loop.passes + 1,
+        cache,
+        taken,
+        guesser,
+        loop.guessed + guessed.sum(dtype=jnp.int32),
+        loop.accepted + accepted.sum(dtype=jnp.int32),
+    )
 
 
 def _read_again(model: Model, cache: Cache, tokens: jax.Array, counts: jax.Array) -> Cache:

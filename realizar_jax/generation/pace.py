@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from realizar_jax.generation.rows import bucket
 
+_LONG_PROMPT, _MANY_ROWS = 256, 8
 _SHORTEST_CACHE = 256
 _SMALL_CACHE = 4096  # In tokens over all rows. Below this, compiling costs more than spare room does.
 
@@ -22,6 +25,10 @@ class Pace:
     """How many prompts of a list run at once."""
     staged: int
     """How many prompts are read at once to refill slots."""
+
+    def stragglers(self, lengths: list[int]) -> np.ndarray:
+        """Which prompts of a batch are better read apart, since the other rows would be all padding meanwhile."""
+        return (np.array(lengths) > max(_LONG_PROMPT, 3 * np.median(lengths))) & (len(lengths) >= _MANY_ROWS)
 
     def chunk(self, rows: int, longest: int) -> int:
         fitting = [width for width in self.chunks if rows * width <= self.chunk_tokens] or [self.chunks[0]]

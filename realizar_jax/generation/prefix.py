@@ -25,21 +25,20 @@ class PrefixCache:
     def resume(self, model: Model, ids: np.ndarray, max_new_tokens: int, dtype: Any) -> Cache | None:
         """A cache that holds as much of the prompt as can be had, though never its last token."""
         needed, (owner, caches), dtype = len(ids) + max_new_tokens, self._kept, cache_dtype(model, dtype)
-        best, most = None, 0
-        for cache in caches if owner is model else ():
-            tokens, position, earliest, reach = jax.device_get(
-                (cache.tokens, cache.position, cache.earliest, cache.reach)
-            )
-            count = min(position[0], len(ids) - 1)
-            common = int(np.argmin([*(tokens[0, :count] == ids[:count]), False]))
-            if (
-                common > most
-                and common >= earliest[0]
-                and cache.dtype == dtype
-                and reach == reach_for(model.config, needed)
-            ):
-                best, most = cache.rollback(position - common), common
-        return best and best.grown(cache_length(needed, 1, model.config.context_length))
+
+        def reusable(cache: Cache) -> int:
+            tokens, earliest, reach = jax.device_get((cache.tokens[0], cache.earliest, cache.reach))
+            count = min(len(tokens), len(ids) - 1)
+            common = int(np.argmin(np.append(tokens[:count] == ids[:count], False)))
+            suits = cache.dtype == dtype and reach == reach_for(model.config, needed - 1)
+            return common if suits and common >= earliest[0] else 0
+
+        best = max(caches, key=reusable) if owner is model and caches else None
+        if best is None or not (common := reusable(best)):
+            return None
+        best = best.rollback(best.position.item() - common).grown(cache_length(needed, 1, model.config.context_length))
+        self.keep(model, best)  # Frees the others.
+        return best
 
     @staticmethod
     def checkpoint(model: Model, prompt_length: int) -> int | None:

@@ -36,7 +36,7 @@ class Request:
     cache_length: int
     cache_dtype: jnp.dtype
     needed: Any
-    """For each prompt, how many tokens its rows may come to."""
+    """For each prompt, how many tokens its rows may read. The last that they choose is not read."""
 
     @property
     def rows(self) -> int:
@@ -75,6 +75,7 @@ def make_request(
     slots = min(rows, (cache is None and usual_slots) or rows) if slots is None else min(rows, as_count("slots", slots))
     most_new = limits.reshape(prompts, samples).max(-1)
     if cache is None:
+        _check_reach(model, lengths, limits.reshape(prompts, samples))
         longest = (widest if is_traced(lengths) else lengths) + most_new
         length = cache_length(int(longest.max(initial=1)), slots, config.context_length)
     else:
@@ -93,7 +94,7 @@ def make_request(
         cache=cache,
         cache_length=length,
         cache_dtype=cache_dtype(model, dtype) if cache is None else cache.dtype,
-        needed=(lengths + most_new).astype(np.int32),
+        needed=(lengths + most_new - 1).astype(np.int32),
     )
 
 
@@ -120,6 +121,13 @@ def _with_arrays(sampler: Any) -> Any:
     except (TypeError, ValueError):
         raise InputError("a processor's state must be a pytree of arrays and numbers") from None
     return replace(sampler, processor=Processor(sampler.processor.function, state))
+
+
+def _check_reach(model: Model, lengths: Any, limits: np.ndarray) -> None:
+    if (limits != limits[:, :1]).any() and reach_for(model.config, 1) is not None:
+        reach = None if is_traced(lengths) else reach_for(model.config, lengths[:, None] + limits - 1)
+        if reach is None or (reach != reach[:, :1]).any():
+            raise InputError("the samples of one prompt share LongRoPE's divisors, so give them the same limit")
 
 
 def _check_fit(model: Model, cache: Cache | None, lengths: Any) -> None:

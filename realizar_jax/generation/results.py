@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int32
 
-from realizar_jax.model.cache import Cache
 from realizar_jax.weights.packed import static
 
 
@@ -65,10 +64,10 @@ class Generation:
     lengths: Int32[Array, " batch"]
     finish: Int32[Array, " batch"]
     """A `Finish` for each row."""
-    cache: Cache | None
-    """Holds each row's prompt and all its new tokens but the last, so the next prompt starts with `last_tokens`.
+    cache: Any
+    """A `Cache` of each row's prompt and all its new tokens but the last, so continue with `last_tokens`.
 
-    None if there were no rows, or more rows than slots.
+    With more rows than slots, it is a `DroppedCache`, which every call refuses.
     """
     top_tokens: Int32[Array, "batch max_new_tokens top"]
     """The model's likeliest at each step, best first, if `top_logprobs` asked for any."""
@@ -97,3 +96,5 @@ class Completion:
     stats: Stats
     seed: int | None
     """Gives this text again for this prompt alone. None without a sampler."""
+    state: Any
+    """The last state of the sampler's processor. After a stop string it may be some tokens further on."""

@@ -1,5 +1,7 @@
 """From a row's tokens to its text."""
 
+from typing import Any
+
 from realizar_jax.generation.choosing import Choices
 from realizar_jax.generation.results import Completion, Finish, Stats
 from realizar_jax.generation.stops import StopFilter
@@ -27,9 +29,9 @@ class RowText:
                 self._alternatives += [dict(zip(top_tokens, top_logprobs, strict=True))] if top_tokens else []
         return "".join(self._pieces[before:])
 
-    def completion(self, stats: Stats, seed: int | None) -> Completion:
+    def completion(self, stats: Stats, seed: int | None, state: Any) -> Completion:
         text = "".join(self._pieces)
-        return Completion(text, self.tokens, self._logprobs, self._alternatives, self.finish, stats, seed)
+        return Completion(text, self.tokens, self._logprobs, self._alternatives, self.finish, stats, seed, state)
 
     def _push(self, token: int, finish: Finish) -> None:
         last = finish != Finish.RUNNING

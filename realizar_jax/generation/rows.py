@@ -22,9 +22,8 @@ def for_each_row(name: str, value: Any, prompts: int, samples: int = 1, *, item_
     return value if len(value) == rows else xp.repeat(value, samples, 0)
 
 
-def where_rows(chosen: jax.Array, new: Any, old: Any) -> Any:
-    """Of two pytrees, the chosen rows of the first and the other rows of the second."""
-    return jax.tree.map(lambda a, b: jnp.where(chosen.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, old)
+def take_rows(tree: Any, rows: Any) -> Any:
+    return jax.tree.map(lambda array: array[rows], tree)
 
 
 @jax.custom_batching.custom_vmap

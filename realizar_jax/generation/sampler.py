@@ -1,6 +1,8 @@
 """The settings of a draw, and the keys that it uses."""
 
+import functools
 import numbers
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -20,7 +22,7 @@ _FINITE = (np.float32, "a finite number", lambda x: abs(x) <= _LARGEST)
 # Each number's type, what it must be, and the test of that.
 _NUMBERS: dict[str, tuple[Any, str, Any]] = {
     "temperature": (np.float32, "a finite number, 0 or more", lambda x: (x >= 0) & (x <= _LARGEST)),
-    "top_k": (np.int32, "an integer from 0 to 2**31 - 1", lambda x: (x >= 0) & (x < 2**31)),
+    "top_k": (np.int32, "an integer from 0 to 2**31 - 1", lambda x: (x >= 0) & (x <= 2**31 - 1)),
     "top_p": _SHARE,
     "min_p": (np.float32, "from 0 to 1", lambda x: (x >= 0) & (x <= 1)),
     "repetition_penalty": (np.float32, "from 1e-6 to 1e6", lambda x: (x >= 1e-6) & (x <= 1e6)),
@@ -109,12 +111,19 @@ class Sampler:
         """The same sampler with a leading axis of rows in every field but the processor."""
         columns = []
         for name, (dtype, *_) in _NUMBERS.items():
-            columns.append(for_each_row(name, getattr(self, name), prompts, samples).astype(dtype))
+            column = for_each_row(name, getattr(self, name), prompts, samples)
+            if _NUMBERS[name] is _SHARE and not is_traced(column):
+                column = column.clip(np.finfo(np.float32).tiny)  # Zero is not a share.
+            columns.append(column.astype(dtype))
         bias = jax.tree.map(
             lambda part: for_each_row("logit_bias", part, prompts, samples, item_axes=1),
             self.logit_bias or _as_bias({}),
         )
         return self.tree_unflatten(None, [*columns, bias, self.processor])
+
+    def is_valid(self) -> Any:
+        """For each row. Traced values can be wrong, since nothing could check them."""
+        return functools.reduce(operator.and_, (holds(getattr(self, name)) for name, (*_, holds) in _NUMBERS.items()))
 
     def tree_flatten(self) -> tuple[list[Any], None]:
         return [getattr(self, name) for name in _FIELDS], None
@@ -156,7 +165,9 @@ def as_draw(sampler: Sampler | None, key: Any, vocab_size: int, prompts: int, sa
     if ids is not None and not is_traced(ids) and ids.max(initial=0) >= vocab_size:
         raise InputError(f"logit_bias names the token {ids.max()}, which is outside the vocabulary of {vocab_size}")
     if key is None and (is_traced(sampler.temperature) or sampler.temperature.any()):
-        raise InputError("a sampler that draws needs a key, such as key=jax.random.key(0)")
+        raise InputError(
+            "a sampler that draws, or whose temperature is traced, needs a key, such as key=jax.random.key(0)"
+        )
     data, implementation = (np.zeros(2, np.uint32), "threefry2x32") if key is None else _key_data(key)
     rows = np.arange(prompts * samples, dtype=np.int32)
     stream = rows if data.ndim == 1 else rows % samples if len(data) == prompts else 0 * rows
@@ -178,8 +189,8 @@ def _as_bias(given: Any) -> Bias | None:
         return given
     if isinstance(given, Mapping):
         return Bias(*(part[0] for part in _listed([given])))
-    if isinstance(given, Sequence) and given and all(isinstance(each, Mapping) for each in given):
-        return _listed(given)
+    if isinstance(given, Sequence) and given and all(isinstance(each, Mapping | None) for each in given):
+        return _listed([each or {} for each in given])
     return Bias(None, _bias_values(given))
 
 

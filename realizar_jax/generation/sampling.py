@@ -83,7 +83,7 @@ def choose(
     best = jnp.where(void, -1, ids).min(-1).astype(jnp.int32)
     if draw is None:
         return best
-    sampler = draw.sampler
+    sampler, best = draw.sampler, jnp.where(draw.sampler.is_valid(), best, -1)
     drawing = (sampler.temperature > 0) & (best >= 0)
     typical = drawing & (sampler.typical_p < 1)
 

@@ -16,7 +16,7 @@ from realizar_jax.model.cache_layers import SLACK, CacheLayout, LayerCache, Recu
 from realizar_jax.model.config import Config
 from realizar_jax.model.model import Model, check_model
 from realizar_jax.model.rope import LongRope
-from realizar_jax.model.values import as_array, as_count, is_traced
+from realizar_jax.model.values import as_array, as_count, is_traced, where_rows
 from realizar_jax.ops import storage
 from realizar_jax.weights.packed import static
 
@@ -42,7 +42,7 @@ class Cache:
     position: Int32[Array, " batch"]
     """How many tokens each row has read. Padding does not count."""
     tokens: Int32[Array, "batch length"]
-    """The id in each slot, modulo `length`. It is -1 for embeddings, and means nothing from `position` on."""
+    """The id in each slot, modulo `length`. It is -1 for embeddings and in empty slots."""
     peak: Int32[Array, " batch"]
     """The highest position that each row has had, which says what a ring has overwritten."""
     reach: Int32[Array, " batch"] | None
@@ -108,7 +108,7 @@ class Cache:
     @staticmethod
     def join(caches: Iterable["Cache"]) -> "Cache":
         """The rows of all, with the room of the longest."""
-        caches = list(caches)
+        caches = list(caches) if isinstance(caches, Iterable) else []
         if not caches or not all(isinstance(cache, Cache) for cache in caches):
             raise InputError("join takes a list of one or more caches")
         caches = [cache.grown(max(each.length for each in caches)) for cache in caches]
@@ -118,8 +118,7 @@ class Cache:
 
     def snapshot(self) -> Snapshot:
         """This moment, for `rollback`. It stays valid when the cache is donated."""
-        states = tuple(layer if isinstance(layer, Recurrent) else None for layer in self.layers)
-        return jax.tree.map(jnp.copy, Snapshot(self.position, states, self.tokens))
+        return jax.tree.map(jnp.copy, Snapshot(self.position, _states(self), self.tokens))
 
     def rollback(self, back: Any) -> Self:
         """Take back a number of tokens, or one number for each row, or all since a `Snapshot`.
@@ -148,22 +147,27 @@ class Cache:
             raise InputError(
                 f"row {row} can go back from {self.position[row]} to {earliest[row]}, not to {target[row]}"
             )
-        cache = self.restored(back, possible) if isinstance(back, Snapshot) else self
-        return replace(cache, position=jnp.where(possible, target, _SPOILT).astype(jnp.int32))
+        cache = self.restored(back, possible) if isinstance(back, Snapshot) else self.cut(target)
+        return replace(cache, position=jnp.where(possible, cache.position, _SPOILT))
+
+    # The methods from here on check nothing.
+
+    def cut(self, position: Any, earlier_tokens: Any = -1) -> Self:
+        """Back at that position, if the layers allow it. A ring gets overwritten ids back from `earlier_tokens`."""
+        slots = storage.slot_at(jnp.arange(self.length), self.position[:, None] - 1, self.length)
+        tokens = jnp.where(slots >= position[:, None], earlier_tokens, self.tokens)
+        return replace(self, position=position.astype(jnp.int32), tokens=tokens)
 
     def restored(self, snapshot: Snapshot, rows: Bool[Array, " batch"]) -> Self:
-        """`rollback` for some rows, with no checks."""
-
-        def choose(then: jax.Array, now: jax.Array) -> jax.Array:
-            return jnp.where(rows.reshape(-1, *[1] * (now.ndim - 1)), then, now)
-
         pairs = zip(snapshot.states, self.layers, strict=True)
-        layers = tuple(now if then is None else jax.tree.map(choose, then, now) for then, now in pairs)
-        return replace(self, layers=layers, position=choose(snapshot.position, self.position))
+        layers = tuple(now if then is None else where_rows(rows, then, now) for then, now in pairs)
+        then = snapshot.position, _padded(snapshot.tokens, self.length)
+        position, tokens = where_rows(rows, then, (self.position, self.tokens))
+        return replace(self, layers=layers, position=position, tokens=tokens)
 
     def emptied(self, rows: Bool[Array, " batch"]) -> Self:
-        cache = self.restored(jax.tree.map(jnp.zeros_like, self.snapshot()), rows)
-        return replace(cache, peak=jnp.where(rows, 0, self.peak))
+        blank = jax.tree.map(jnp.zeros_like, self.snapshot())
+        return replace(self.restored(blank._replace(tokens=blank.tokens - 1), rows), peak=jnp.where(rows, 0, self.peak))
 
     def extended(self, layers: Iterable[LayerCache], tokens: jax.Array | None, slots: jax.Array) -> Self:
         """The cache after a pass, from each layer's result, the ids if there were any, and the context's slots."""
@@ -173,14 +177,17 @@ class Cache:
         ids = self.tokens.at[places].set(-1 if tokens is None else tokens.astype(jnp.int32), mode="drop")
         return replace(self, layers=tuple(layers), position=position, tokens=ids, peak=jnp.maximum(self.peak, position))
 
-    def held_tokens(self) -> Int32[Array, "batch length"]:
-        """`tokens`, with -1 wherever a row holds none."""
-        slots = storage.slot_at(jnp.arange(self.length), self.position[:, None] - 1, self.length)
-        return jnp.where(slots >= jnp.maximum(self.peak - self.length, 0)[:, None], self.tokens, -1)
-
     def __repr__(self) -> str:
         room = f"room for {self.length} tokens" if self.window is None else f"a ring with a window of {self.window}"
         return f"Cache({len(self.layers)} layers, {room}, at {self.position})"
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class DroppedCache:
+    """Stands for the cache of more rows than there were slots. None would pass for an empty one, and lose the past."""
+
+    rows: int
 
 
 def init_cache(
@@ -208,7 +215,8 @@ def init_cache(
         length = as_count("a cache's length", length)
     else:
         window = as_count("window", window)
-        length = max(1 if length is None else as_count("a cache's length", length), sinks + window + SLACK)
+        ring = max(0 if length is None else as_count("a cache's length", length) - sinks, window + SLACK)
+        length = storage.whole_blocks(sinks) + storage.whole_blocks(ring)
     layout = CacheLayout(length, layer_windows(model.config), window, sinks)
     return empty_cache(model, batch, layout, cache_dtype(model, dtype))
 
@@ -236,6 +244,8 @@ def reach_for(config: Config, needed: Any) -> Any:
 
 def check_cache(model: Model, cache: Cache, batch: int) -> None:
     """Refuse a cache that was made for another model or batch."""
+    if isinstance(cache, DroppedCache):
+        raise InputError(f"that call ran in fewer slots than rows, and kept no cache: give it slots={cache.rows}")
     if not isinstance(cache, Cache):
         raise InputError(f"cache must come from init_cache, and is {type(cache).__name__}")
     config = model.config
@@ -285,7 +295,7 @@ def _grown(cache: Cache, layout: CacheLayout) -> Any:
         padding = ((0, 0), (0, 0), (0, layout.span(window).room - layer.keys.shape[2]), (0, 0))
         return jax.tree.map(lambda array: jnp.pad(array, padding), layer)
 
-    tokens = jnp.pad(cache.tokens, ((0, 0), (0, layout.length - cache.length)), constant_values=-1)
+    tokens = _padded(cache.tokens, layout.length)
     return replace(cache, layers=tuple(map(grow, cache.layers, layout.layer_windows)), tokens=tokens, layout=layout)
 
 
@@ -313,13 +323,16 @@ def _earliest_kept(cache: Cache) -> jax.Array:
 
 def _follows(cache: Cache, snapshot: Snapshot) -> jax.Array:
     """For each row, whether the cache still has the tokens that led to the snapshot."""
-    states = tuple(layer if isinstance(layer, Recurrent) else None for layer in cache.layers)
-    length = snapshot.tokens.shape[1]
-    if (
-        snapshot.position.shape != cache.position.shape
-        or _kind(snapshot.states) != _kind(states)
-        or length > cache.length
-    ):
+    shape, alike = snapshot.tokens.shape, _kind(snapshot.states) == _kind(_states(cache))
+    if not alike or shape[0] != len(cache.position) or shape[1] > cache.length:
         raise InputError("the snapshot is of another cache")
-    then = replace(cache, position=snapshot.position).held_tokens()[:, :length]
-    return ((then == snapshot.tokens) | (then < 0)).all(-1)
+    kept = cache.cut(snapshot.position).tokens
+    return ((kept == _padded(snapshot.tokens, cache.length)) | (kept < 0)).all(-1)
+
+
+def _states(cache: Cache) -> tuple[Recurrent | None, ...]:
+    return tuple(layer if isinstance(layer, Recurrent) else None for layer in cache.layers)
+
+
+def _padded(tokens: jax.Array, length: int) -> jax.Array:
+    return jnp.pad(tokens, ((0, 0), (0, length - tokens.shape[1])), constant_values=-1)

@@ -67,7 +67,7 @@ class CacheLayout:
         window, sinks = (own_window, 0) if keeps_own else (self.window, self.sinks)
         if window is None:
             return Span(None, 0, self.length, ring=False)
-        slack = SLACK if self.window is None else self.length - self.sinks - self.window
+        slack = SLACK if self.window is None else self.length - storage.whole_blocks(self.sinks) - self.window
         room = storage.whole_blocks(sinks) + storage.whole_blocks(window + slack)
         ring = self.window is not None or room < self.length
         return Span(window, sinks, room if ring else self.length, ring)

@@ -54,7 +54,7 @@ def check_counts(cache: Cache, new: np.ndarray) -> None:
         raise InputError(f"a cache's position cannot be {held.min()}")
     row = np.argmax(held + new - limit)
     if held[row] + new[row] > limit[row]:
-        why = " (it was begun with LongRoPE's short divisors)" if limit[row] < cache.length else ""
+        why = " (it was begun with LongRoPE's short divisors)" if limit[row] < cache.length else ": see `.grown`"
         raise InputError(f"{new[row]} tokens do not fit in a cache of {limit[row]} that holds {held[row]}{why}")
 
 

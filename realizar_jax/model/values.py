@@ -32,3 +32,8 @@ def as_count(name: str, value: Any, least: int = 1, most: int = 2**30) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or not least <= int(value) <= most:
         raise InputError(f"{name} must be a static integer from {least} to {most:,}, not {value!r}")
     return int(value)
+
+
+def where_rows(chosen: jax.Array, new: Any, old: Any) -> Any:
+    """Of two pytrees, the chosen rows of the first and the other rows of the second."""
+    return jax.tree.map(lambda a, b: jax.numpy.where(chosen.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, old)

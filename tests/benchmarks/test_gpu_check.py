@@ -9,6 +9,8 @@ from benchmarks.gpu_check.sizes import FULL
 from realizar_jax.loading.presets import PRESETS
 from realizar_jax.weights.formats import FORMATS
 
+pytestmark = pytest.mark.slow
+
 
 def run_toy(tmp_path, *arguments):
     output = tmp_path / "new folder" / "results.jsonl"

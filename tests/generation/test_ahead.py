@@ -13,6 +13,8 @@ import realizar_jax as rj
 from realizar_jax.loading.presets import PRESETS
 from realizar_jax.ops.cache_folder import cache_folder
 
+pytestmark = pytest.mark.slow
+
 
 def unseen_model(context_length):
     return rj.random_model(replace(PRESETS["tiny"], layers=1, context_length=context_length), device="cpu")

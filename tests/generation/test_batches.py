@@ -11,6 +11,8 @@ import realizar_jax as rj
 from tests.generation.references import assert_greedy, assert_same, reference_greedy, reference_logprobs
 from tests.tiny_models import reference_logits
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 PROMPTS = [RNG.integers(3, 96, length).tolist() for length in (2, 40, 9, 1, 150, 5, 12)]
 LIMITS = [12, 20, 1, 7, 16, 1, 9]
@@ -22,7 +24,9 @@ generate = functools.partial(rj.generate, eos=())
 def test_greedy_rows_in_slots_are_what_transformers_gives_each_alone(twins, variant):
     model, reference = twins(variant)
     out = generate(model, PROMPTS, max_new_tokens=LIMITS, slots=3)
-    assert (out.cache, out.lengths.tolist()) == (None, LIMITS)
+    assert out.lengths.tolist() == LIMITS
+    with pytest.raises(rj.InputError, match="give it slots=7"):
+        generate(model, out.last_tokens, max_new_tokens=1, cache=out.cache)
     assert_greedy(out, reference, PROMPTS)
 
 
@@ -124,3 +128,19 @@ def test_scoring_after_one_token_and_with_no_continuations(tiny):
     assert rj.score_continuations(model, [5], []).shape == (0, 0)
     with pytest.raises(rj.InputError, match="continuation 1 is empty"):
         rj.score_continuations(model, [5], [[6], []])
+
+
+def test_one_long_prompt_among_short_ones_is_read_apart(twins):
+    model, reference = twins("llama", max_position_embeddings=1024)
+    prompts = [[5, 9], [7], PROMPTS[4] * 2, *PROMPTS[:4], PROMPTS[5]]
+    out = generate(model, prompts, max_new_tokens=3)
+    assert_greedy(out, reference, prompts)
+    assert out.cache.position.tolist() == [len(prompt) + 2 for prompt in prompts]
+
+
+def test_longrope_counts_the_tokens_that_are_read(twins):
+    model, reference = twins("phi3-longrope")
+    out = generate(model, PROMPTS[6:], max_new_tokens=21)
+    assert (out.tokens[0].tolist(), out.finish[0]) == (reference_greedy(reference, PROMPTS[6], 21), rj.Finish.LENGTH)
+    with pytest.raises(rj.InputError, match="same limit"):
+        generate(model, PROMPTS[6:], max_new_tokens=[21, 22], samples=2)

@@ -79,6 +79,8 @@ def test_the_reported_seed_gives_the_text_again(reciting, tokenizer):
     assert len({result.text for result in results}) == 3
     for result in results:
         assert "".join(rj.stream(model, tokenizer, "a", seed=result.seed, **options)) == result.text
+    replayed = rj.complete(model, tokenizer, np.array(["a"] * 2), seed=[results[2].seed, results[0].seed], **options)
+    assert [result.text for result in replayed] == [results[2].text, results[0].text]
     low, high = (rj.complete(model, tokenizer, "a", seed=seed, **options).text for seed in (1, 2**32 + 1))
     assert low != high
 
@@ -142,12 +144,28 @@ def test_each_sample_has_a_seed_and_log_probabilities(reciting, tokenizer):
     assert (
         results[0].text != results[1].text == rj.complete(model, tokenizer, "a", seed=results[1].seed, **options).text
     )
-    end_logit = (1 / 32 + model.config.norm_epsilon) ** -0.5  # The others are zero.
+    end_logit = float(model.final_norm[0]) * (1 / 32 + model.config.norm_epsilon) ** -0.5  # The others are zero.
     other = -np.log(np.exp(end_logit) + tokenizer.vocab_size - 1)
     np.testing.assert_allclose(results[0].logprobs, [other] * 6, atol=1e-3)
     assert results[0].top_logprobs[0] == pytest.approx({END: other + end_logit, 0: other}, abs=1e-3)
 
 
+def test_a_tokenizer_of_a_larger_vocabulary_is_refused(model, tokenizer):
+    with pytest.raises(rj.InputError, match="49152 ids is not that of a model with 96"):
+        rj.complete(model, tokenizer, "a")
+
+
 def test_text_is_refused_under_jit(reciting, tokenizer):
     with pytest.raises(rj.InputError, match="stop strings and grammars"):
         jax.jit(lambda model: rj.complete(model, tokenizer, "a"))(reciting())
+
+
+def test_what_fails_after_a_stop_string_does_not_count(reciting, tokenizer):
+    model = reciting("\none two three four five six seven")
+    sampler = rj.Sampler(0, processor=rj.Processor(lambda logits, _, step: (logits / (step.length < 4), None)))
+    assert rj.complete(model, tokenizer, "\n", stop=" four", sampler=sampler).text == "one two three"
+    pieces = rj.stream(model, tokenizer, "\n", sampler=sampler)
+    with pytest.raises(rj.NumericalError):
+        list(pieces)
+    with pytest.raises(rj.InputError, match="no result"):
+        pieces.wait()

@@ -11,6 +11,8 @@ import realizar_jax as rj
 from tests.generation.references import assert_greedy, assert_same
 from tests.tiny_models import reference_logits
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [[5, 9], [3, 4, 5, 6] * 9, list(range(10, 50))]
 KEYS = jax.random.split(jax.random.key(0), 3)
 generate = functools.partial(rj.generate, max_new_tokens=[60, 150, 33], eos=())
@@ -38,6 +40,7 @@ def test_draws_ends_and_the_cache_are_those_without_a_draft(model):
     expected = run(model, PROMPTS, cache=cache)
     out = jax.jit(lambda model, draft: run(model, PROMPTS, cache=cache, draft=draft))(model, blurred(model))
     assert_same(out, expected)
+    np.testing.assert_array_equal(out.cache.tokens, expected.cache.tokens)
     next_logits = (rj.forward(model, each.last_tokens, each.cache).logits for each in (out, expected))
     np.testing.assert_allclose(*next_logits, atol=1e-4)
 
@@ -75,3 +78,12 @@ def test_lookup_copies_a_passage(smollm2, tokenizer):
 def test_a_draft_of_another_vocabulary_is_refused(twins, model):
     with pytest.raises(rj.InputError, match="vocabulary of 96"):
         generate(model, PROMPTS, draft=twins("llama", vocab_size=2000)[0])
+
+
+def test_with_64_bit_types_enabled(tiny):
+    model, reference = tiny
+    options = {"max_new_tokens": 12, "draft": model, "sampler": rj.Sampler(0), "slots": 1}
+    with jax.enable_x64(True):
+        out = generate(model, PROMPTS[1:], **options)
+    assert_greedy(out, reference, PROMPTS[1:])
+    assert out.stats.accepted_tokens == out.stats.guessed_tokens > 0

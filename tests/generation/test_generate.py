@@ -10,9 +10,8 @@ import torch
 import transformers
 
 import realizar_jax as rj
-from realizar_jax.generation import driver
+from realizar_jax.generation import drafts, driver
 from realizar_jax.generation.choosing import Reading, begin
-from realizar_jax.generation.drafts import Guesser
 from realizar_jax.generation.loop import State, advance
 from realizar_jax.generation.pace import Pace
 from realizar_jax.generation.programs import Programs
@@ -223,7 +222,7 @@ def test_the_loop_copies_no_cache_or_weight(draft, window):
     rows, _ = jax.eval_shape(
         begin, model, Reading.of(np.zeros((1, 256), np.float32), cache, model.config), request.rules
     )
-    state = State(cache, rows, draft and Guesser.start(request.draft, cache))
+    state = State(cache, rows, draft and drafts.start(request.draft, cache))
     program = Programs(model.device).compile(advance, model, request.draft, state, request.rules, np.int32(1), width=8)
     assert program.memory_analysis().alias_size_in_bytes >= cache.nbytes
     copied = set(re.findall(r"\[([\d,]+)\]\S* copy\(", program.as_text()))

@@ -3,6 +3,7 @@ import json
 import re
 import sys
 
+import numpy as np
 import pytest
 
 import realizar_jax as rj
@@ -24,7 +25,7 @@ def complete(twins, tokenizer):
     )
 
 
-@pytest.mark.parametrize("schema", [SCHEMA, json.dumps(SCHEMA)])
+@pytest.mark.parametrize("schema", [SCHEMA | {"maxProperties": np.int64(2)}, "\ufeff" + json.dumps(SCHEMA)])
 def test_a_json_schema(complete, schema):
     for result in complete(json_schema=schema):
         found = json.loads(result.text)
@@ -60,6 +61,8 @@ def test_greedy_output_that_already_matches_is_unchanged(smollm2, tokenizer, tmp
         ({"regex": "("}, "regex cannot be followed"),
         ({"json_schema": "{"}, "json_schema is not valid"),
         ({"json_schema": {"type": "thing"}}, "thing"),
+        ({"json_schema": {"name": "answer", "schema": SCHEMA}}, "would allow any JSON"),
+        ({"grammar": 'answer: "yes"'}, "needs a rule `start`"),
         ({"grammar": "start: missing"}, "missing"),
         ({"regex": re.compile("a")}, "must be text"),
         ({"regex": "a", "eos": ()}, "needs an end token"),

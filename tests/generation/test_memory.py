@@ -9,6 +9,8 @@ import pytest
 import realizar_jax as rj
 from realizar_jax.loading.presets import PRESETS
 
+pytestmark = pytest.mark.slow
+
 STREAM = """
 import dataclasses, pathlib, re, realizar_jax as rj
 from realizar_jax.loading.presets import PRESETS

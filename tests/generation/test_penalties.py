@@ -65,6 +65,15 @@ def test_a_processor_has_a_state_for_each_row(model, options):
         assert (out.tokens[row, :limit].tolist(), out.state[row]) == (tokens[1:], sum(tokens[:-1]))
 
 
+def test_a_processors_state_may_hold_a_key(model):
+    def split(logits, key, step):
+        return logits, jax.random.split(key)[0]
+
+    key = jax.random.key(3)
+    out = generate(model, PROMPTS, max_new_tokens=1, sampler=rj.Sampler(0, processor=rj.Processor(split, key)), slots=1)
+    assert (out.state == jax.random.split(key)[0]).tolist() == [True, True]
+
+
 def test_a_bias_can_be_traced_and_dense(model):
     def first_token(bias):
         return generate(

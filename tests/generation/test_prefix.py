@@ -5,6 +5,8 @@ import tokenizers
 import realizar_jax as rj
 from tests.generation.references import reference_greedy
 
+pytestmark = pytest.mark.slow
+
 LONG = np.random.default_rng(0).integers(0, 96, 400).tolist()
 
 
@@ -71,3 +73,13 @@ def test_another_model_reuses_nothing(twins, letters):
             ).stats.prompt_tokens
             == 9
         )
+
+
+def test_text_after_a_cache_gets_no_second_bos(tiny, letters):
+    (model, reference), backend = tiny, tokenizers.Tokenizer.from_str(letters.to_json())
+    backend.post_processor = tokenizers.processors.TemplateProcessing("b $A", special_tokens=[("b", 1)])
+    _, cache = rj.prefill(model, [[1, 5]], rj.init_cache(model, 1, 256))
+    done = rj.complete(model, rj.Tokenizer(backend), letters.decode([6]), max_new_tokens=5, eos=(), cache=cache)
+    assert done.tokens == reference_greedy(reference, [1, 5, 6], 5)
+    with pytest.raises(rj.InputError, match="pass a PrefixCache"):
+        rj.complete(model, letters, [{"role": "user", "content": "a"}], cache=cache)

@@ -151,3 +151,10 @@ def test_bad_settings_are_refused_by_name(field, value):
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(rj.InputError, match=message):
         rj.sample(*arguments)
+
+
+def test_a_bad_traced_value_gives_no_token():
+    def token(temperature, top_p):
+        return rj.sample(np.float32([0, 9]), rj.Sampler(temperature, top_p=top_p), KEY)
+
+    assert jax.vmap(token)(np.float32([0, -1, np.nan, 1]), np.float32([1, 1, 1, 0])).tolist() == [1, -1, -1, -1]

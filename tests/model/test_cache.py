@@ -141,3 +141,12 @@ def test_mistakes_are_refused(twins, call, message):
     model, _ = twins("gemma2")
     with pytest.raises(rj.InputError, match=message):
         call(model, filled(model, TOKENS[:, :9]))
+
+
+def test_a_ring_that_went_back_holds_the_ids_that_it_reads_next(twins):
+    model, _ = twins("llama", **HEADS_OF_16)
+    cache = filled(model, TOKENS[:, :250], None, window=100, sinks=4).rollback(250)
+    assert (cache.tokens == -1).all()
+    np.testing.assert_array_equal(
+        rj.forward(model, TOKENS[:, 250:500], cache).cache.tokens[:, :250], TOKENS[:, 250:500]
+    )

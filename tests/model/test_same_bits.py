@@ -8,6 +8,8 @@ import pytest
 import realizar_jax as rj
 from realizar_jax.loading.presets import PRESETS
 
+pytestmark = pytest.mark.slow
+
 TOKENS = np.random.default_rng(2).integers(0, 512, (3, 150))
 DELTA = {"delta_key_heads": 2, "delta_value_heads": 4, "delta_key_size": 16, "delta_value_size": 16, "delta_taps": 4}
 EXPERTS = {"experts": 8, "active_experts": 3, "expert_width": 64, "ffn_width": 0, "shared_expert_width": 64}

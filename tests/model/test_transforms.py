@@ -10,6 +10,8 @@ import realizar_jax as rj
 from tests.ops.calls import normal, relative_error
 from tests.tiny_models import save_tiny
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 TOKENS, EMBEDDINGS, DIRECTION = RNG.integers(0, 96, (2, 7)), normal(RNG, 2, 7, 64), normal(RNG, 2, 7, 64)
 PROBE = normal(RNG, 2, 7, 96)

@@ -45,8 +45,8 @@ def gguf_writer(
     def read_back() -> Any:
         return gguf_config(metadata, "the new file", config.vocab_size, [tensor.name for tensor in tensors], divisors)
 
-    as_stored = read_back()
-    wanted, found = settings_of(config), settings_of(as_stored)
+    wanted, as_stored = settings_of(config), read_back()
+    found = settings_of(as_stored)
     lost = {key: wanted.get(key) for key in (*wanted, *found) if key not in found or wanted.get(key) != found[key]}
     if lost:
         metadata[OWN_KEY] = json.dumps(write_own(lost))

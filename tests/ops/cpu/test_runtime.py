@@ -11,6 +11,8 @@ import realizar_jax as rj
 from realizar_jax.ops.cpu import isa, library, pool, xla_abi
 from tests.ops.calls import relative_error
 
+pytestmark = pytest.mark.slow
+
 PRODUCTS = """
 import sys
 from concurrent.futures import ThreadPoolExecutor

@@ -16,6 +16,8 @@ from tests.ops.calls import attention, projection, relative_error
 from tests.ops.gpu import emulator
 from tests.ops.gpu.layouts import with_gpu_weights
 
+pytestmark = pytest.mark.slow
+
 TYPES = ["Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K", "BF16"]
 ROUNDING = 2e-6
 
