@@ -55,7 +55,9 @@ class Reading(NamedTuple):
     @classmethod
     def of(cls, hidden: Hidden, cache: Cache, config: Config) -> Self:
         token = cache.tokens[jnp.arange(len(hidden)), (cache.position - 1) % cache.length]
-        context = jnp.broadcast_to(jnp.minimum(cache.limit, longest_context(config, cache)), token.shape)
+        context = jnp.broadcast_to(
+            jnp.minimum(cache.limit, longest_context(config, cache)).astype(jnp.int32), token.shape
+        )
         return cls(hidden, token, cache.position, context, count_tokens(cache.tokens, config.vocab_size) > 0)
 
 

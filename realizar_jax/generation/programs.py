@@ -22,7 +22,14 @@ class Programs:
     def compile(self, function: Callable[..., Any], *args: Any, **static: Any) -> jax.stages.Compiled:
         """`function` for arguments of these shapes. It takes over a `cache` or a `state`, to update it in place."""
         leaves, tree = jax.tree.flatten(args)
-        slot = _slot(function, self._device, tree, *((leaf.shape, leaf.dtype) for leaf in leaves), *static.items())
+        slot = _slot(
+            function,
+            self._device,
+            jax.enable_x64.value,
+            tree,
+            *((leaf.shape, leaf.dtype) for leaf in leaves),
+            *static.items(),
+        )
         if not slot:
             start = time.perf_counter()
             sharding = jax.sharding.SingleDeviceSharding(self._device)

@@ -58,8 +58,9 @@ class Slots:
         begun, first = run(begin, request.model, reading, rules)
         guesser = None if request.draft is None else run(drafts.start, request.draft, cache)
         self.state = State(cache, begun, guesser)
+        found = jax.tree.map(np.array, Progress(first, begun.finish))  # Copied, since the state is given away next.
         self._inform_draft(at_least_once=True)
-        return jax.device_get(Progress(first, begun.finish)), late[sources]
+        return found, late[sources]
 
     def put(self, row: int, slot: int, rules: Rules, following: Iterable[int]) -> Progress:
         """Begin one row. Its prompt is read with those of the `following` ones, and copied from there."""
