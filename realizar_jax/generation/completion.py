@@ -22,12 +22,11 @@ from realizar_jax.generation.prompts import as_ragged
 from realizar_jax.generation.request import make_request
 from realizar_jax.generation.results import Completion, Finish
 from realizar_jax.generation.row_text import RowText
-from realizar_jax.generation.rows import take_rows
 from realizar_jax.generation.sampler import Sampler
 from realizar_jax.generation.stops import as_stops
 from realizar_jax.model.cache import Cache, check_cache
 from realizar_jax.model.model import Model, check_model
-from realizar_jax.model.values import as_count, is_traced, under_jit
+from realizar_jax.model.values import as_count, is_traced, select_rows, under_jit
 from realizar_jax.text.tokenizer import Messages, Tokenizer
 
 Prompt = str | Messages
@@ -130,7 +129,7 @@ def stream(
             jax.device_get(driver.processor_states),
             [None if sampler is None else seed for seed in seeds],
         )
-        results = [row.completion(stats, reported[index], take_rows(states, index)) for index, row in enumerate(rows)]
+        results = [row.completion(stats, reported[index], select_rows(states, index)) for index, row in enumerate(rows)]
         return results[0] if one_prompt and samples is None else results
 
     return Stream(functools.partial(_write, driver, rows, constraint, conclude), one_prompt and samples is None)

@@ -17,10 +17,10 @@ from realizar_jax.generation.pace import pace_of
 from realizar_jax.generation.programs import Programs, with_jit
 from realizar_jax.generation.request import Request
 from realizar_jax.generation.results import Finish, Stats
-from realizar_jax.generation.rows import take_rows
 from realizar_jax.generation.slots import Slots
 from realizar_jax.loading.progress import progress
 from realizar_jax.model.cache import Cache
+from realizar_jax.model.values import select_rows
 from realizar_jax.placement.devices import describe_device
 
 _SECONDS_A_CALL = 0.1  # Ctrl-C, stop strings and free slots wait for about two calls.
@@ -64,7 +64,7 @@ class Driver:
         self._guessed = self._accepted = 0
         self._prefill_seconds = self._seconds = 0.0
         self.cache: Cache | None = None
-        """After the last piece, that of all rows, if they fitted in the slots."""
+        """After the last piece, that of the rows in the slots."""
         self.processor_states: Any = None
 
     def pieces(self, *, streaming: bool = False) -> Generator[Piece, None, None]:
@@ -81,7 +81,7 @@ class Driver:
                 yield from self._decode(until_a_slot_is_free=bool(waiting))
                 while waiting and (free := np.flatnonzero(~self._running())).size:
                     yield from self._put(waiting.popleft(), free[0], waiting)
-        self.cache = self.slots.state.cache if request.slots == request.rows else None
+        self.cache = self.slots.state.cache
         self.processor_states = self.slots.processor_states()
 
     def stop(self, row: int) -> None:
@@ -108,7 +108,7 @@ class Driver:
     def _start(self, rows: np.ndarray) -> Iterator[Piece]:
         with self._prefilling():
             found, late = self.slots.fill(rows, self._rules(rows), self._checkpoint_at)
-        yield from self._deliver(rows[~late], Progress(take_rows(found.choices, ~late), found.finish[~late]))
+        yield from self._deliver(rows[~late], Progress(select_rows(found.choices, ~late), found.finish[~late]))
         for slot in np.flatnonzero(late).tolist():
             yield from self._put(rows[slot], slot, rows[slot + 1 :][late[slot + 1 :]])
 

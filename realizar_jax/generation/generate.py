@@ -19,12 +19,11 @@ from realizar_jax.generation.pace import pace_of
 from realizar_jax.generation.prompts import as_padded, as_ragged, is_empty
 from realizar_jax.generation.request import Request, make_request, new_cache
 from realizar_jax.generation.results import Generation
-from realizar_jax.generation.rows import take_rows
 from realizar_jax.generation.sampler import Sampler
 from realizar_jax.generation.steps import read_prompts
 from realizar_jax.model.cache import Cache, DroppedCache
 from realizar_jax.model.model import Model, check_model
-from realizar_jax.model.values import is_traced, under_jit
+from realizar_jax.model.values import is_traced, select_rows, under_jit
 
 
 def generate(
@@ -118,7 +117,7 @@ def _in_one_program(
     hidden, cache = read_prompts(model, prompts, mask, cache, pace_of(jax.default_backend()).chunk(*prompts.shape))
     reading, samples = Reading.of(hidden, cache, model.config), len(rules.row) // len(prompts)
     if samples > 1:
-        reading, cache = take_rows((reading, cache), np.arange(len(prompts)).repeat(samples))
+        reading, cache = select_rows((reading, cache), np.arange(len(prompts)).repeat(samples))
     rows, choices = begin(model, reading, rules)
     state = State(cache, rows, None if draft is None else drafts.start(draft, cache))
     if steps := most_new_tokens - 1:

@@ -33,9 +33,10 @@ class PrefixCache:
             suits = cache.dtype == dtype and reach == reach_for(model.config, needed - 1)
             return common if suits and common >= earliest[0] else 0
 
-        best = max(caches, key=reusable) if owner is model and caches else None
-        if best is None or not (common := reusable(best)):
+        counts = list(map(reusable, caches)) if owner is model else []
+        if not (common := max(counts, default=0)):
             return None
+        best = caches[counts.index(common)]
         best = best.rollback(best.position.item() - common).grown(cache_length(needed, 1, model.config.context_length))
         self.keep(model, best)  # Frees the others.
         return best

@@ -22,10 +22,6 @@ def for_each_row(name: str, value: Any, prompts: int, samples: int = 1, *, item_
     return value if len(value) == rows else xp.repeat(value, samples, 0)
 
 
-def take_rows(tree: Any, rows: Any) -> Any:
-    return jax.tree.map(lambda array: array[rows], tree)
-
-
 @jax.custom_batching.custom_vmap
 def any_row(flags: jax.Array) -> jax.Array:
     """Under vmap, any of all batches. A loop or branch that differed among them would copy caches or run both ways."""

@@ -16,8 +16,8 @@ from realizar_jax.generation.pace import Pace
 from realizar_jax.generation.programs import Programs
 from realizar_jax.generation.reader import read
 from realizar_jax.generation.request import Request, new_cache
-from realizar_jax.generation.rows import take_rows
 from realizar_jax.model.cache import Cache
+from realizar_jax.model.values import select_rows
 
 _NO_TOKENS = np.zeros(0, np.int32)
 
@@ -54,7 +54,7 @@ class Slots:
             [_NO_TOKENS if skip else each for each, skip in zip(ids, late, strict=True)], own_cache()
         )
         if request.samples > 1:
-            reading, cache = run(take_rows, (reading, cache), sources.astype(np.int32))
+            reading, cache = run(select_rows, (reading, cache), sources.astype(np.int32))
         begun, first = run(begin, request.model, reading, rules)
         guesser = None if request.draft is None else run(drafts.start, request.draft, cache)
         self.state = State(cache, begun, guesser)

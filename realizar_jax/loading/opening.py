@@ -12,6 +12,8 @@ from realizar_jax.text.from_folder import tokenizer_files, tokenizer_from_folder
 from realizar_jax.text.from_gguf import tokenizer_from_gguf
 from realizar_jax.text.tokenizer import Tokenizer
 
+_VOCABULARY_KEYS = ("tokenizer.ggml.tokens", "tokenizer.vocabulary")
+
 
 def open_checkpoint(source: Source, overrides: Overrides = None) -> Checkpoint:
     overrides = checked_overrides(overrides)
@@ -26,9 +28,10 @@ def open_checkpoint(source: Source, overrides: Overrides = None) -> Checkpoint:
 
 def open_tokenizer(source: Source) -> Tokenizer:
     if source.format in ("gguf", "apr"):
-        if not has_tokenizer(source):
+        metadata = source.contents().metadata
+        if metadata.keys().isdisjoint(_VOCABULARY_KEYS):
             raise FileError(f"{source.label} has no tokenizer")
-        return (tokenizer_from_gguf if source.format == "gguf" else tokenizer_from_apr)(source.contents().metadata)
+        return (tokenizer_from_gguf if source.format == "gguf" else tokenizer_from_apr)(metadata)
     if not has_tokenizer(source):
         raise FileError(f"{source.label} has no tokenizer: no tokenizer.json, tokenizer.model or vocab.json")
     return tokenizer_from_folder(source.fetch(tokenizer_files(source.names)))
@@ -36,5 +39,5 @@ def open_tokenizer(source: Source) -> Tokenizer:
 
 def has_tokenizer(source: Source) -> bool:
     if source.format in ("gguf", "apr"):
-        return not source.contents().metadata.keys().isdisjoint(("tokenizer.ggml.tokens", "tokenizer.vocabulary"))
+        return not source.contents().metadata.keys().isdisjoint(_VOCABULARY_KEYS)
     return any(name in source.names for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))

@@ -12,6 +12,7 @@ from realizar_jax.errors import InputError
 from realizar_jax.loading.progress import progress
 from realizar_jax.model.config import Config
 from realizar_jax.model.model import Model, check_model
+from realizar_jax.model.values import is_traced
 from realizar_jax.placement.upload import Uploader
 from realizar_jax.weights.converting import convert_weight
 from realizar_jax.weights.formats import FORMATS, FloatFormat
@@ -59,7 +60,7 @@ def upload(weights: Weights, names: Iterable[str], device: jax.Device, title: st
 
 def weights_of(model: Model) -> Weights:
     check_model(model)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(model)):
+    if is_traced(model):
         raise InputError("quantising and saving run on the host, so not under jit, vmap or grad")
     named = model.weights
     return Weights(model.config, lambda name: _form(named[name]), lambda name: _download(named[name]))

@@ -16,7 +16,7 @@ from realizar_jax.model.cache_layers import SLACK, CacheLayout, LayerCache, Recu
 from realizar_jax.model.config import Config
 from realizar_jax.model.model import Model, check_model
 from realizar_jax.model.rope import LongRope
-from realizar_jax.model.values import as_array, as_count, is_traced, where_rows
+from realizar_jax.model.values import as_array, as_count, is_traced, select_rows, where_rows
 from realizar_jax.ops import storage
 from realizar_jax.weights.packed import static
 
@@ -111,7 +111,8 @@ class Cache:
         caches = list(caches) if isinstance(caches, Iterable) else []
         if not caches or not all(isinstance(cache, Cache) for cache in caches):
             raise InputError("join takes a list of one or more caches")
-        caches = [cache.grown(max(each.length for each in caches)) for cache in caches]
+        longest = max(cache.length for cache in caches)
+        caches = [cache.grown(longest) for cache in caches]
         if len({_kind(cache) for cache in caches}) > 1:
             raise InputError("caches that are joined must be of one model, and alike in dtype, window, sinks and slack")
         return _joined(caches)
@@ -281,7 +282,7 @@ def _zeros(beside: jax.Array, config: Config, batch: int, layout: CacheLayout, d
 
 @jax.jit
 def _select(cache: Cache, rows: jax.Array) -> Any:
-    chosen, count = jax.tree.map(lambda array: array[rows], cache), len(cache.position)
+    chosen, count = select_rows(cache, rows), len(cache.position)
     return replace(chosen, position=jnp.where((rows >= -count) & (rows < count), chosen.position, _SPOILT))
 
 

@@ -34,6 +34,10 @@ def as_count(name: str, value: Any, least: int = 1, most: int = 2**30) -> int:
     return int(value)
 
 
+def select_rows(tree: Any, rows: Any) -> Any:
+    return jax.tree.map(lambda array: array[rows], tree)
+
+
 def where_rows(chosen: jax.Array, new: Any, old: Any) -> Any:
     """Of two pytrees, the chosen rows of the first and the other rows of the second."""
     return jax.tree.map(lambda a, b: jax.numpy.where(chosen.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, old)

@@ -21,7 +21,7 @@ from realizar_jax.loading.from_gguf import gguf_notes
 from realizar_jax.loading.from_safetensors import CONFIG, GENERATION_CONFIG, read_folder
 from realizar_jax.loading.opening import has_tokenizer
 from realizar_jax.loading.own_settings import OWN_KEY, read_own
-from realizar_jax.loading.settings import unread_settings
+from realizar_jax.loading.settings import family_of, unread_settings
 from realizar_jax.loading.source import INDEX, Source, resolve
 from realizar_jax.model.config import Config
 
@@ -78,8 +78,9 @@ def replaced_folder(path: Path, config: Config, *, brings_tokenizer: bool) -> Re
         return ReplacedFolder(path, stale, settings, True, generation)
 
     # Another config goes only along with its own weights, and only if we know what they hold.
-    names = [(family, name) for family in families.registered() for name in (family.model_type, family.wrapper) if name]
-    family = next((family for family, name in names if name == settings.get("model_type")), None)
+    family = None
+    with contextlib.suppress(RealizarError):
+        family = family_of(settings, str(folder / CONFIG))
     if family is None or (old.entry != path.name and (old.entry, path.name) != (INDEX, WEIGHTS)):
         owner = old.entry if family and old.entry else "something else than a model that we know"
         raise FileError(f"{folder / CONFIG} belongs to {owner}, and would be lost: save into another folder")
