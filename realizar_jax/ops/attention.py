@@ -147,7 +147,7 @@ def attend_unfused(call: Attend, products: DTypeLike = jnp.float32) -> Arrays:
     """The definition. A back end with tensor cores passes a narrower type for the operands of both products."""
     (batch, tokens, _, size), (_, kv_heads, length, _) = call.q.shape, call.keys.shape
     slots = call.slots if call.ring else jnp.where(call.slots < length, call.slots, -1)
-    call = _store(replace(call, slots=slots))
+    call = with_tokens_stored(replace(call, slots=slots))
     q = call.q if call.q_norm is None else rms_norm(call.q, call.q_norm, call.epsilon)
     queries, sink_queries = (
         rope(q, *turn).reshape(batch, tokens, kv_heads, -1, size).transpose(0, 2, 3, 1, 4) * call.scale
@@ -176,8 +176,7 @@ def attend_unfused(call: Attend, products: DTypeLike = jnp.float32) -> Arrays:
     return jnp.where(slots[..., None, None] >= 0, mixed.reshape(q.shape), 0), *call.cache
 
 
-def _store(call: Attend) -> Attend:
-    """The call with its tokens in its cache."""
+def with_tokens_stored(call: Attend) -> Attend:
     k = call.k if call.k_norm is None else rms_norm(call.k, call.k_norm, call.epsilon)
     new: Arrays = (rope(k, call.cos, call.sin), call.v)
     if call.key_scales is not None:

@@ -1,7 +1,7 @@
 """Matrix products, with the norm before them and the bias, gate and residual after them in the same call."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, Self
 
@@ -135,12 +135,21 @@ def _product(call: Project, matmul: Matmul, x: jax.Array, weight: Weight) -> jax
 
 
 def _around_products(call: Project, product: Callable[[jax.Array, Weight], jax.Array]) -> Arrays:
-    x = call.x
-    if call.norm is not None:
-        bias, epsilon = call.norm_bias, call.epsilon
-        x = rms_norm(x, call.norm, epsilon) if bias is None else layer_norm(x, call.norm, bias, epsilon)
+    x = normed(call)
     products = [product(x, weight) for weight in call.weights]
-    results = [y if bias is None else y + bias for y, bias in zip(products, call.biases, strict=True)]
+    return finished(call, [y if bias is None else y + bias for y, bias in zip(products, call.biases, strict=True)])
+
+
+def normed(call: Project) -> jax.Array:
+    """What meets the weights."""
+    if call.norm is None:
+        return call.x
+    x, bias, epsilon = call.x, call.norm_bias, call.epsilon
+    return rms_norm(x, call.norm, epsilon) if bias is None else layer_norm(x, call.norm, bias, epsilon)
+
+
+def finished(call: Project, results: Sequence[jax.Array]) -> Arrays:
+    """The call's results, from each product with its bias."""
     if call.activation:
         activated = ACTIVATIONS[call.activation](results[0])
         results = [activated * results[1] if call.gated else activated]

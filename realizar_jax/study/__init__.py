@@ -1,0 +1,1 @@
+"""Studies of a model: traces, perplexity, gradients, and comparisons with other engines."""
