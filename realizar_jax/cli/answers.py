@@ -11,7 +11,8 @@ import typer
 import realizar_jax as rj
 from realizar_jax.cli import options
 from realizar_jax.cli.answering import Answering, with_answering
-from realizar_jax.cli.output import format_kernels, note, write, write_json
+from realizar_jax.cli.output import note, write, write_json
+from realizar_jax.display import format_kernels
 
 _CUT_SHORT = {
     rj.Finish.LENGTH: "The answer was cut at the limit: raise --max-new-tokens for more.",

@@ -10,7 +10,8 @@ import typer
 
 import realizar_jax as rj
 from realizar_jax.cli import options
-from realizar_jax.cli.output import format_kernels, note, write_fields, write_json
+from realizar_jax.cli.output import note, write_fields, write_json
+from realizar_jax.display import format_kernels
 from realizar_jax.loading.presets import PRESETS
 from realizar_jax.weights.packed import format_of
 
