@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -37,9 +37,7 @@ class Answering:
     draft: Annotated[str | None, Option(metavar="MODEL", help="Guess ahead with a smaller model, or by `lookup`.")] = (
         None
     )
-    cache_dtype: Annotated[
-        Literal["float32", "float16", "bfloat16", "int8"] | None, Option(help="By default, it follows the precision.")
-    ] = None
+    cache_dtype: options.CacheDtype = None
     precision: options.Precision = "fast"
     kernels: options.Kernels = "auto"
     device: options.Device = None

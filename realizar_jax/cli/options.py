@@ -1,12 +1,14 @@
 """The arguments that several commands take."""
 
 import json
+import sys
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from realizar_jax.errors import InputError
+from realizar_jax.errors import FileError, InputError
+from realizar_jax.loading.source import expand
 from realizar_jax.ops import options
 
 Source = Annotated[
@@ -19,6 +21,10 @@ Override = Annotated[
     list[str] | None,
     Option(metavar="KEY=VALUE", help="Set a key of config.json, for any format, to JSON or text. May be repeated."),
 ]
+CacheDtype = Annotated[
+    Literal["float32", "float16", "bfloat16", "int8"] | None, Option(help="By default, it follows the precision.")
+]
+Chunks = Annotated[int | None, Option(help="The most chunks to read. By default, all.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
@@ -32,6 +38,19 @@ def pairs(option: str, texts: list[str] | None) -> Iterator[tuple[str, str]]:
 
 def parse_overrides(texts: list[str] | None) -> dict[str, Any] | None:
     return {key: _json_or_text(value) for key, value in pairs("--override", texts)} or None
+
+
+def read_corpus(file: str) -> str:
+    """A text as llama.cpp reads it, with its line ends as they are and less its last newline."""
+    try:
+        text = (sys.stdin.buffer.read() if file == "-" else expand(file).read_bytes()).decode("utf-8-sig")
+    except OSError as error:
+        raise FileError(f"{file} cannot be read: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise FileError(f"{file} is not UTF-8 text, at byte {error.start}: save it as UTF-8") from error
+    if "\0" in text:
+        raise FileError(f"{file} is not UTF-8 text, for it holds zero bytes: save it as UTF-8")
+    return text.removesuffix("\n")
 
 
 def _json_or_text(text: str) -> Any:

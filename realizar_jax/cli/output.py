@@ -19,7 +19,12 @@ def note(line: str) -> None:
 
 
 def write_json(report: Mapping[str, Any]) -> None:
-    write(json.dumps(report, indent=2) + "\n")
+    write(as_json(report))
+
+
+def as_json(report: Mapping[str, Any]) -> str:
+    """JSON has no NaN or infinity, so they become the strings "NaN", "Infinity" and "-Infinity"."""
+    return json.dumps(json.loads(json.dumps(report), parse_constant=str), indent=2) + "\n"
 
 
 def write_fields(fields: Mapping[str, object]) -> None:
