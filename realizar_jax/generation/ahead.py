@@ -17,6 +17,8 @@ from realizar_jax.generation.pace import cache_length, pace_of
 from realizar_jax.generation.reader import read
 from realizar_jax.generation.request import make_request, new_cache
 from realizar_jax.generation.sampler import Sampler
+from realizar_jax.model.capture import Wanted
+from realizar_jax.model.editing import Edits
 from realizar_jax.model.model import Model, check_model
 from realizar_jax.model.values import as_count
 from realizar_jax.ops.cache_folder import cache_folder
@@ -32,6 +34,8 @@ def warmup(
     max_new_tokens: int = 256,
     sampler: Sampler | None = None,
     draft: str | Model | None = None,
+    capture: Wanted = (),
+    edits: Edits = (),
     samples: int = 1,
     top_logprobs: int = 0,
     slots: int | None = None,
@@ -42,11 +46,14 @@ def warmup(
     The other arguments are theirs. One sampler stands for all with the same processor. Gives the number of programs.
     """
     check_model(model)
+    model = model.with_edits(edits)
     batch, prompt_length = as_count("batch", batch), as_count("prompt_length", prompt_length)
     pace, context = pace_of(model.device.platform), model.config.context_length
     options: dict[str, Any] = {"draft": draft, "samples": samples, "top_logprobs": top_logprobs, "dtype": cache_dtype}
     options |= {"sampler": sampler, "key": sampler and jax.random.key(0), "slots": slots, "usual_slots": pace.slots}
-    request = make_request(model, np.full(batch, prompt_length), max_new_tokens=max_new_tokens, **options)
+    request = make_request(
+        model, np.full(batch, prompt_length), max_new_tokens=max_new_tokens, capture=capture, **options
+    )
 
     # Two tokens after one, in as few rows as refill a slot, go through the same programs as the real work.
     first_rows = -(-request.slots // request.samples)
@@ -66,7 +73,8 @@ def warmup(
                 new_cache, model, needs[:1].repeat(rows), length=needed, dtype=request.cache_dtype
             )
             for width in {pace.chunk(rows, length) for length in lengths}:
-                _, cache = read(driver.programs, model, prompts[:1] * rows, cache, width)
+                reader = request.model_for(np.zeros(rows, np.int32))
+                _, cache = read(driver.programs, reader, prompts[:1] * rows, cache, width, rules.captures)
         compilations += driver.programs.compilations
     return compilations
 

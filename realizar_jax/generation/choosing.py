@@ -11,8 +11,9 @@ from realizar_jax.generation.penalties import Logits, Past, count_tokens, penali
 from realizar_jax.generation.results import Finish
 from realizar_jax.generation.sampler import Draw, Processor, Step
 from realizar_jax.generation.sampling import choose, shift
-from realizar_jax.generation.steps import Hidden, logits_of
+from realizar_jax.generation.steps import Last, logits_of
 from realizar_jax.model.cache import ENDLESS, Cache
+from realizar_jax.model.capture import Captures
 from realizar_jax.model.config import Config
 from realizar_jax.model.model import Model
 from realizar_jax.model.values import where_rows
@@ -33,6 +34,7 @@ class Rules:
     """Each one's index in the call."""
     allowed: Any = None
     """A grammar's verdict on the next token: a bit for each, in words of 32."""
+    captures: Captures = ()
     top: int = static()
     """How many alternatives are reported."""
 
@@ -44,21 +46,21 @@ class Rules:
 
 
 class Reading(NamedTuple):
-    """What rows begin from, once their prompts are in a cache. No shape depends on the cache's length."""
+    """What rows begin from, once their prompts are in a cache. Only captured attention weights have its length."""
 
-    hidden: Hidden
+    last: Last
     token: Int32[Array, " batch"]
     position: Int32[Array, " batch"]
     context: Int32[Array, " batch"]
     prompted: Bool[Array, "batch vocab"]
 
     @classmethod
-    def of(cls, hidden: Hidden, cache: Cache, config: Config) -> Self:
-        token = cache.tokens[jnp.arange(len(hidden)), (cache.position - 1) % cache.length]
+    def of(cls, last: Last, cache: Cache, config: Config) -> Self:
+        token = cache.tokens[jnp.arange(len(last.hidden)), (cache.position - 1) % cache.length]
         context = jnp.broadcast_to(
             jnp.minimum(cache.limit, longest_context(config, cache)).astype(jnp.int32), token.shape
         )
-        return cls(hidden, token, cache.position, context, count_tokens(cache.tokens, config.vocab_size) > 0)
+        return cls(last, token, cache.position, context, count_tokens(cache.tokens, config.vocab_size) > 0)
 
 
 def longest_context(config: Config, cache: Cache | None) -> int:
@@ -89,11 +91,14 @@ class Choices(NamedTuple):
     logprobs: Float32[Any, "batch steps"]
     top_tokens: Int32[Any, "batch steps top"]
     top_logprobs: Float32[Any, "batch steps top"]
+    captured: dict[str, Any]
 
     @classmethod
-    def blank(cls, rows: int, steps: int, top: int, xp: Any = jnp) -> Self:
+    def blank(cls, rows: int, steps: int, top: int, record: dict[str, Any], xp: Any = jnp) -> Self:
+        """`record` is one step's captures."""
         shapes = ((rows, steps), (rows, steps, top))
-        return cls(*(part for shape in shapes for part in (xp.full(shape, -1, "int32"), xp.zeros(shape, "float32"))))
+        parts = [part for shape in shapes for part in (xp.full(shape, -1, "int32"), xp.zeros(shape, "float32"))]
+        return cls._make([*parts, jax.tree.map(lambda x: xp.zeros((rows, steps, *x.shape[2:]), x.dtype), record)])
 
     def with_step(self, step: "Choices", places: Int32[Array, " batch"], active: Bool[Array, " batch"]) -> Self:
         index = jnp.arange(len(places)), jnp.where(active, places, self.tokens.shape[1])
@@ -102,14 +107,17 @@ class Choices(NamedTuple):
 
 def begin(model: Model, reading: Reading, rules: Rules) -> tuple[Rows, Choices]:
     """The first token of each row."""
-    logits = jnp.where((reading.position <= reading.context)[:, None], logits_of(model, reading.hidden), jnp.nan)
+    logits, captured = logits_of(model, reading.last, reading.position, rules.captures)
+    logits = jnp.where((reading.position <= reading.context)[:, None], logits, jnp.nan)
     past = None if rules.draw is None else Past.after_prompt(reading.prompted, rules.draw.sampler)
     zeros = jnp.zeros_like(reading.position)
     rows = Rows(reading.token, zeros, zeros + Finish.RUNNING, reading.context, past)
-    return extend(rows, logits, reading.position, rows.running, rules)
+    return extend(rows, logits, captured, reading.position, rows.running, rules)
 
 
-def extend(rows: Rows, logits: Logits, position: jax.Array, active: jax.Array, rules: Rules) -> tuple[Rows, Choices]:
+def extend(
+    rows: Rows, logits: Logits, captured: dict[str, Any], position: jax.Array, active: jax.Array, rules: Rules
+) -> tuple[Rows, Choices]:
     """Give each active row its next token. Draws are keyed by position, so they do not depend on how work is cut."""
     preferred = shifted = shift(logits)
     void, past = ~(active[:, None] & jnp.isfinite(shifted)), rows.past
@@ -145,4 +153,4 @@ def extend(rows: Rows, logits: Logits, position: jax.Array, active: jax.Array, r
         rows.context,
         None if past is None else past.with_tokens(token),
     )
-    return rows, Choices(*(part[:, None] for part in choice))
+    return rows, Choices._make([*(part[:, None] for part in choice), captured])

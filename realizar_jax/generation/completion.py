@@ -25,6 +25,7 @@ from realizar_jax.generation.row_text import RowText
 from realizar_jax.generation.sampler import Sampler
 from realizar_jax.generation.stops import as_stops
 from realizar_jax.model.cache import Cache, check_cache
+from realizar_jax.model.editing import Edits
 from realizar_jax.model.model import Model, check_model
 from realizar_jax.model.values import as_count, is_traced, select_rows, under_jit
 from realizar_jax.text.tokenizer import Messages, Tokenizer
@@ -51,6 +52,7 @@ def stream(
     grammar: str | None = None,
     cache: Cache | PrefixCache | None = None,
     draft: str | Model | None = None,
+    edits: Edits = (),
     samples: int | None = None,
     top_logprobs: int = 0,
     slots: int | None = None,
@@ -68,6 +70,7 @@ def stream(
     The other arguments are those of `generate`.
     """
     check_model(model)
+    model = model.with_edits(edits)
     if under_jit() or is_traced(model, sampler, cache, draft):
         raise InputError(
             "complete and stream need the host, for text, stop strings and grammars: under jit use generate"

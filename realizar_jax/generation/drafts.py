@@ -12,7 +12,7 @@ from realizar_jax.generation.choosing import Rows, Rules
 from realizar_jax.generation.penalties import penalised
 from realizar_jax.generation.rows import any_row
 from realizar_jax.generation.sampling import choose, shift
-from realizar_jax.generation.steps import Hidden, decode_step, logits_of, read_chunk
+from realizar_jax.generation.steps import Last, decode_step, logits_of, read_chunk
 from realizar_jax.model.cache import Cache, init_cache
 from realizar_jax.model.model import Model
 
@@ -128,15 +128,15 @@ def _match(cache: Cache, latest: PerRow) -> PerRow:
 
 
 def catch_up(
-    model: Model, guesser: Guesser, cache: Cache, rows: Rows, end: PerRow, hidden: Hidden, width: int
-) -> tuple[Guesser, Hidden]:
+    model: Model, guesser: Guesser, cache: Cache, rows: Rows, end: PerRow, last: Last, width: int
+) -> tuple[Guesser, Last]:
     """The draft model reads up to `width` more of the model's tokens, before the position `end`."""
     assert guesser.cache is not None
     slots = jnp.maximum(guesser.read, cache.position - cache.length)[:, None] + jnp.arange(width, dtype=jnp.int32)
     tokens, missed = _tokens_at(cache, rows.token, slots), slots < end[:, None]
     known = (tokens >= 0) & (tokens < model.config.vocab_size)
-    hidden, own = read_chunk(model, tokens, missed & known, guesser.cache, hidden)
-    return replace(guesser, cache=own, read=jnp.where(missed, slots + 1, guesser.read[:, None]).max(-1)), hidden
+    last, own = read_chunk(model, tokens, missed & known, guesser.cache, last)
+    return replace(guesser, cache=own, read=jnp.where(missed, slots + 1, guesser.read[:, None]).max(-1)), last
 
 
 def _by_model(
@@ -144,10 +144,10 @@ def _by_model(
 ) -> tuple[Guesses, Guesser]:
     """The draft model reads what it has missed, and then draws with the very keys that will judge its guesses."""
     end, vocab_size = jnp.where(counts > 0, cache.position + 1, 0), model.config.vocab_size
-    guesser, hidden = jax.lax.while_loop(
+    guesser, last = jax.lax.while_loop(
         lambda state: any_row(state[0].read < end),
         lambda state: catch_up(model, state[0], cache, rows, end, state[1], CATCH_UP),
-        (guesser, jnp.full((len(counts), model.config.width), jnp.nan, jnp.float32)),
+        (guesser, Last.unread(model, len(counts))),
     )
     assert guesser.cache is not None
     own = guesser.cache
@@ -169,7 +169,7 @@ def _by_model(
         logits, ahead = decode_step(model, guesses[:, index - 1], ahead, mask=goes_on(state))
         return index + 1, guesses.at[:, index].set(drawn(logits, index, goes_on(state))), ahead
 
-    first = drawn(logits_of(model, hidden), 0, counts > 0)
+    first = drawn(logits_of(model, last, own.position)[0], 0, counts > 0)
     guesses, before = jnp.full((len(counts), MOST_GUESSES), -1, jnp.int32).at[:, 0].set(first), own.snapshot()
     _, guesses, ahead = jax.lax.while_loop(lambda state: any_row(goes_on(state)), step, (jnp.int32(1), guesses, own))
     return guesses, replace(guesser, cache=ahead.restored(before, jnp.ones_like(counts, bool)))

@@ -119,7 +119,7 @@ class Driver:
 
     def _decode(self, *, until_a_slot_is_free: bool) -> Iterator[Piece]:
         """Keeps one call queued behind the running one, so the device never waits for the host or for the reader."""
-        model, draft, pace, occupants = self._model, self._request.draft, self._pace, self.slots.occupants
+        model, draft, pace, occupants = self.slots.model, self._request.draft, self._pace, self.slots.occupants
         fixed = pace.fixed and draft is None and self._allowed is None
         queued: deque[tuple[int, Progress]] = deque()
 
@@ -160,7 +160,7 @@ class Driver:
         self._finish[rows] = found.finish
         self._guessed, self._accepted = self._guessed + int(found.guessed), self._accepted + int(found.accepted)
         for slot in np.flatnonzero(counts):
-            choices = Choices(*(part[slot, : counts[slot]] for part in found.choices))
+            choices = select_rows(found.choices, (slot, slice(counts[slot])))
             yield Piece(int(rows[slot]), choices, Finish(found.finish[slot]))
         # Only now is it known whether a stop string came first.
         if (failed := rows[(found.finish == Finish.NOT_FINITE) & (self._limits[rows] > 0)]).size:

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from realizar_jax.generation import drafts
 from realizar_jax.generation.choosing import Choices, Reading, Rows, Rules, begin, extend
 from realizar_jax.generation.drafts import Draft, Guesser
+from realizar_jax.generation.recording import blank_record
 from realizar_jax.generation.rows import any_row
-from realizar_jax.generation.steps import decode_step
 from realizar_jax.model.cache import Cache
-from realizar_jax.model.forward import forward
+from realizar_jax.model.forward import Output, forward
 from realizar_jax.model.model import Model
 
 
@@ -41,8 +42,10 @@ class _Taken(NamedTuple):
     choices: Choices
     first: jax.Array
 
-    def extended(self, logits: jax.Array, position: jax.Array, active: jax.Array, rules: Rules) -> "_Taken":
-        rows, step = extend(self.rows, logits, position, active, rules)
+    def extended(self, output: Output, index: Any, position: jax.Array, active: jax.Array, rules: Rules) -> "_Taken":
+        """With the token that follows the one at `index` of a pass."""
+        captured = jax.tree.map(lambda array: array[:, index, None], output.captured)
+        rows, step = extend(self.rows, output.logits[:, index], captured, position, active, rules)
         return _Taken(rows, self.choices.with_step(step, self.rows.lengths - self.first, active), self.first)
 
 
@@ -68,9 +71,9 @@ def advance(
 
     def step(loop: _Loop) -> _Loop:
         rows = loop.taken.rows
-        logits, cache = decode_step(model, rows.token, loop.cache, mask=rows.running)
-        taken = loop.taken.extended(logits, cache.position, rows.running, rules)
-        return loop._replace(passes=loop.passes + 1, cache=cache, taken=taken)
+        output = forward(model, rows.token[:, None], loop.cache, mask=rows.running[:, None], capture=rules.captures)
+        taken = loop.taken.extended(output, 0, output.cache.position, rows.running, rules)
+        return loop._replace(passes=loop.passes + 1, cache=output.cache, taken=taken)
 
     def steps_then_guesses(draft: Draft, loop: _Loop) -> _Loop:
         """Two loops and not a branch, in which XLA would copy the cache."""
@@ -83,7 +86,8 @@ def advance(
         return jax.lax.while_loop(lambda loop: unfinished(loop) & guessing(loop), speculate, loop)
 
     zero, first = jnp.int32(0), state.rows.lengths
-    taken = _Taken(state.rows, Choices.blank(len(first), width, rules.top), first)
+    record = blank_record(model.config, rules.captures, len(first), state.cache.length, np)
+    taken = _Taken(state.rows, Choices.blank(len(first), width, rules.top, record), first)
     body = step if draft is None else functools.partial(steps_then_guesses, draft)
     end = jax.lax.while_loop(unfinished, body, _Loop(zero, state.cache, taken, state.guesser, zero, zero))
     rows, choices, _ = end.taken
@@ -100,11 +104,12 @@ def _speculate(model: Model, draft: Draft, rules: Rules, loop: _Loop) -> _Loop:
     guesses, guesser = drafts.guess(draft, loop.guesser, loop.cache, rows, rules, counts)
     tokens = jnp.hstack([rows.token[:, None], jnp.where(guesses < model.config.vocab_size, guesses, -1)])
     mask = rows.running[:, None] & (jax.lax.cummin(tokens, 1) >= 0)
-    output, following = forward(model, tokens, loop.cache, mask=mask), jnp.where(mask, tokens, -1)[:, 1:]
+    output = forward(model, tokens, loop.cache, mask=mask, capture=rules.captures)
+    following = jnp.where(mask, tokens, -1)[:, 1:]
 
     def take(taking: Any) -> Any:
         index, active, taken = taking
-        taken = taken.extended(output.logits[:, index], before.position + index + 1, active, rules)
+        taken = taken.extended(output, index, before.position + index + 1, active, rules)
         right = taken.rows.token == following.at[:, index].get(mode="fill", fill_value=-1)
         return index + 1, active & taken.rows.running & right, taken
 

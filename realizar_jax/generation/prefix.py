@@ -33,7 +33,9 @@ class PrefixCache:
             suits = cache.dtype == dtype and reach == reach_for(model.config, needed - 1)
             return common if suits and common >= earliest[0] else 0
 
-        counts = list(map(reusable, caches)) if owner is model else []
+        # An edit that counts from the end of a prompt left its mark elsewhere in the last one.
+        alike = owner is model and all(edit.positions is None for edit in model.edits)
+        counts = list(map(reusable, caches)) if alike else []
         if not (common := max(counts, default=0)):
             return None
         best = caches[counts.index(common)]

@@ -9,13 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from realizar_jax.errors import InputError
-from realizar_jax.generation.choosing import Rules, longest_context
+from realizar_jax.generation.choosing import Choices, Rules, longest_context
 from realizar_jax.generation.drafts import Draft, as_draft
 from realizar_jax.generation.pace import cache_length
+from realizar_jax.generation.recording import as_recorded, blank_record
 from realizar_jax.generation.rows import bucket, for_each_row
 from realizar_jax.generation.sampler import Processor, Sampler, as_draw
+from realizar_jax.generation.steps import for_prompts
 from realizar_jax.model import inputs
 from realizar_jax.model.cache import Cache, cache_dtype, check_cache, init_cache, reach_for
+from realizar_jax.model.capture import Wanted
 from realizar_jax.model.model import Model
 from realizar_jax.model.values import as_array, as_count, is_traced
 
@@ -37,10 +40,19 @@ class Request:
     cache_dtype: jnp.dtype
     needed: Any
     """For each prompt, how many tokens its rows may read. The last that they choose is not read."""
+    ends: Any
+    """For each prompt, the slot after its last token."""
 
     @property
     def rows(self) -> int:
         return len(self.rules.row)
+
+    def model_for(self, prompts: Any) -> Model:
+        return for_prompts(self.model, prompts, self.ends)
+
+    def blank_choices(self, xp: Any) -> Choices:
+        record = blank_record(self.model.config, self.rules.captures, 1, self.cache_length, np)
+        return Choices.blank(self.rows, self.most_new_tokens, self.rules.top, record, xp)
 
 
 def make_request(
@@ -56,6 +68,7 @@ def make_request(
     draft: Any = None,
     samples: int = 1,
     top_logprobs: int = 0,
+    capture: Wanted = (),
     slots: int | None = None,
     usual_slots: int | None = None,
     widest: int | None = None,
@@ -68,6 +81,7 @@ def make_request(
         eos=for_each_row("eos", _as_end_tokens(eos, model), prompts, samples, item_axes=1),
         max_new_tokens=limits,
         row=np.arange(rows, dtype=np.int32),
+        captures=as_recorded(capture),
         top=as_count("top_logprobs", top_logprobs, 0, config.vocab_size),
     )
     if slots is not None and cache is not None and as_count("slots", slots) < rows:
@@ -95,12 +109,17 @@ def make_request(
         cache_length=length,
         cache_dtype=cache_dtype(model, dtype) if cache is None else cache.dtype,
         needed=(lengths + most_new - 1).astype(np.int32),
+        ends=(lengths if cache is None else _host_if_known(cache.position) + lengths).astype(np.int32),
     )
 
 
 def new_cache(model: Model, needed: jax.Array, *, length: int, dtype: jnp.dtype) -> Cache:
     """Each row's own need, and not its batch mates', chooses LongRoPE's divisors."""
     return replace(init_cache(model, len(needed), length, dtype=dtype), reach=reach_for(model.config, needed))
+
+
+def _host_if_known(array: jax.Array) -> Any:
+    return array if is_traced(array) else np.asarray(array)
 
 
 def _as_limits(given: Any, prompts: int, samples: int) -> np.ndarray:
@@ -165,4 +184,4 @@ def _as_ids(given: Any, most_axes: int = 1) -> Any:
     ids = as_array("eos", list(given) if isinstance(given, Set) else given)
     if ids.ndim > most_axes or (ids.size and not np.issubdtype(ids.dtype, np.integer)):
         raise InputError("eos must be a token id, a collection of them, or a collection for each row")
-    return ids if is_traced(ids) else np.asarray(ids)
+    return _host_if_known(ids)

@@ -72,6 +72,8 @@ class Generation:
     top_tokens: Int32[Array, "batch max_new_tokens top"]
     """The model's likeliest at each step, best first, if `top_logprobs` asked for any."""
     top_logprobs: Float32[Array, "batch max_new_tokens top"]
+    captured: dict[str, Any]
+    """For each site, `[batch, max_new_tokens, ...]` at the position that chose each token, and 0 past `lengths`."""
     state: Any = None
     """The last state of the sampler's processor, for each row."""
     stats: Stats | None = static(default=None)

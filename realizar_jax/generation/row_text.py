@@ -21,7 +21,7 @@ class RowText:
 
     def extend(self, choices: Choices, finish: Finish) -> str:
         """The text that these tokens add. `finish` is how the row stands after the last of them."""
-        before, steps = len(self._pieces), list(zip(*(part.tolist() for part in choices), strict=True))
+        before, steps = len(self._pieces), list(zip(*(part.tolist() for part in choices[:4]), strict=True))
         for count, (token, logprob, top_tokens, top_logprobs) in enumerate(steps, 1):
             if self.finish == Finish.RUNNING:
                 self._push(token, finish if count == len(steps) else Finish.RUNNING)

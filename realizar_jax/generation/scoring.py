@@ -14,6 +14,7 @@ from realizar_jax.generation.prompts import as_ragged, pad
 from realizar_jax.generation.reader import read
 from realizar_jax.generation.request import new_cache
 from realizar_jax.generation.rows import bucket
+from realizar_jax.generation.steps import for_prompts
 from realizar_jax.model.cache import Cache, reach_for
 from realizar_jax.model.forward import score
 from realizar_jax.model.inputs import check_finite
@@ -43,6 +44,9 @@ def score_continuations(model: Model, prompt: Any, continuations: Any) -> Float3
     if (needed := len(ids) + scores.shape[1]) > config.context_length:
         raise InputError(f"{needed} tokens do not fit in the model's context of {config.context_length}")
 
+    def for_rows(count: int) -> Model:
+        return for_prompts(model, np.zeros(count, np.int32), np.array([len(ids)], np.int32))
+
     by_reach = defaultdict(list)  # LongRoPE reads the prompt otherwise before a long continuation.
     for index in np.argsort(list(map(len, endings))):
         by_reach[reach_for(config, len(ids) + len(endings[index]))].append(index)
@@ -50,12 +54,14 @@ def score_continuations(model: Model, prompt: Any, continuations: Any) -> Float3
         needed = len(ids) + len(endings[indices[-1]])
         length = cache_length(needed, pace.slots, config.context_length)
         cache = programs.run(new_cache, model, np.array([needed], np.int32), length=length, dtype=model.cache_dtype)
-        _, cache = read(programs, model, [ids[:-1]], cache, pace.chunk(1, len(ids) - 1))
+        _, cache = read(programs, for_rows(1), [ids[:-1]], cache, pace.chunk(1, len(ids) - 1))
         rows = max(1, min(bucket(len(indices), 1), pace.slots, _FORKED_TOKENS // length))
         for start in range(0, len(indices), rows):
             group = indices[start : start + rows]
             texts = [np.append(ids[-1], endings[index]) for index in group] + [ids[:0]] * (rows - len(group))
-            found = programs.run(_score_forks, model, *pad(texts, bucket(max(map(len, texts)), _SHORTEST)), cache)
+            found = programs.run(
+                _score_forks, for_rows(rows), *pad(texts, bucket(max(map(len, texts)), _SHORTEST)), cache
+            )
             width = min(found.shape[1], scores.shape[1])
             scores[group, :width] = np.asarray(found)[: len(group), :width]
     check_finite(result := jax.device_put(scores, model.device))

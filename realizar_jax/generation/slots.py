@@ -16,7 +16,9 @@ from realizar_jax.generation.pace import Pace
 from realizar_jax.generation.programs import Programs
 from realizar_jax.generation.reader import read
 from realizar_jax.generation.request import Request, new_cache
+from realizar_jax.generation.steps import Last
 from realizar_jax.model.cache import Cache
+from realizar_jax.model.model import Model
 from realizar_jax.model.values import select_rows
 
 _NO_TOKENS = np.zeros(0, np.int32)
@@ -34,6 +36,11 @@ class Slots:
         self.prompt_tokens = 0
         self.checkpoint: Cache | None = None
 
+    @property
+    def model(self) -> Model:
+        """With its edits set for the rows that are in the slots now."""
+        return self._request.model_for(self.occupants // self._request.samples)
+
     def fill(self, rows: np.ndarray, rules: Rules, checkpoint_at: int | None) -> tuple[Progress, np.ndarray]:
         """Begin all at once, but for those that would keep the others waiting. Gives which slots still need `put`."""
         request, run, self.occupants = self._request, self._programs.run, rows
@@ -48,14 +55,14 @@ class Slots:
             return self._new_cache(prompts) if given is None else jax.device_put(given, device, may_alias=False)
 
         if checkpoint_at:
-            given, ids = self._read([ids[0][:checkpoint_at]], own_cache())[1], [ids[0][checkpoint_at:]]
+            given, ids = self._read(prompts, [ids[0][:checkpoint_at]], own_cache())[1], [ids[0][checkpoint_at:]]
         self.checkpoint = None if checkpoint_at is None else given
         reading, cache = self._read(
-            [_NO_TOKENS if skip else each for each, skip in zip(ids, late, strict=True)], own_cache()
+            prompts, [_NO_TOKENS if skip else each for each, skip in zip(ids, late, strict=True)], own_cache()
         )
         if request.samples > 1:
             reading, cache = run(select_rows, (reading, cache), sources.astype(np.int32))
-        begun, first = run(begin, request.model, reading, rules)
+        begun, first = run(begin, self.model, reading, rules)
         guesser = None if request.draft is None else run(drafts.start, request.draft, cache)
         self.state = State(cache, begun, guesser)
         found = jax.tree.map(np.array, Progress(first, begun.finish))  # Copied, since the state is given away next.
@@ -71,7 +78,8 @@ class Slots:
             self._keep_processor_states([slot])
         prompts, reading, cache = self._staged
         self.occupants[slot], places = row, (np.int32(prompts.index(prompt)), np.int32(slot))
-        self.state, found = self._programs.run(admit, self._request.model, self.state, cache, reading, rules, *places)
+        model = self._request.model_for(np.array([prompt]))
+        self.state, found = self._programs.run(admit, model, self.state, cache, reading, rules, *places)
         self._inform_draft(at_least_once=False)
         return jax.device_get(found)
 
@@ -101,12 +109,13 @@ class Slots:
         prompts = list(itertools.islice(distinct, self._pace.staged))
         spare = self._pace.staged - len(prompts)
         ids = [self._prompts[prompt] for prompt in prompts] + [_NO_TOKENS] * spare
-        self._staged = prompts, *self._read(ids, self._new_cache(np.array(prompts + [0] * spare)))
+        padded = np.array(prompts + [0] * spare)
+        self._staged = prompts, *self._read(padded, ids, self._new_cache(padded))
 
-    def _read(self, prompts: Sequence[np.ndarray], cache: Cache) -> tuple[Reading, Cache]:
-        self.prompt_tokens += sum(map(len, prompts))
-        width = self._pace.chunk(len(prompts), max(map(len, prompts)))
-        return read(self._programs, self._request.model, prompts, cache, width)
+    def _read(self, prompts: np.ndarray, ids: Sequence[np.ndarray], cache: Cache) -> tuple[Reading, Cache]:
+        self.prompt_tokens += sum(map(len, ids))
+        request, width = self._request, self._pace.chunk(len(ids), max(map(len, ids)))
+        return read(self._programs, request.model_for(prompts), ids, cache, width, request.rules.captures)
 
     def _new_cache(self, prompts: np.ndarray) -> Cache:
         request = self._request
@@ -125,7 +134,7 @@ class Slots:
 
 def _catch_up(model: Any, state: State, *, width: int) -> State:
     assert state.guesser is not None
-    unread = jnp.zeros((len(state.rows.token), model.config.width), jnp.float32)
+    unread = Last.unread(model, len(state.rows.token))
     guesser, _ = drafts.catch_up(model, state.guesser, state.cache, state.rows, state.cache.position, unread, width)
     return replace(state, guesser=guesser)
 

@@ -1,7 +1,8 @@
 """The two pure steps of generation: read a prompt, and read one more token."""
 
 import functools
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +11,29 @@ from jaxtyping import Array, Float32
 from realizar_jax.errors import InputError
 from realizar_jax.generation.penalties import Logits
 from realizar_jax.generation.prompts import as_padded
-from realizar_jax.model import blocks, inputs
+from realizar_jax.generation.recording import at_last_token
+from realizar_jax.model import inputs
 from realizar_jax.model.cache import Cache, check_cache
-from realizar_jax.model.forward import check_place, forward, last_layer
+from realizar_jax.model.capture import Captures, in_order
+from realizar_jax.model.editing import framed
+from realizar_jax.model.forward import check_place, forward, through_head, through_layers
 from realizar_jax.model.model import Model
-from realizar_jax.model.values import as_array, as_count
+from realizar_jax.model.positions import Tokens
+from realizar_jax.model.values import as_array, as_count, where_rows
 
 Hidden = Float32[Array, "batch width"]
+
+
+class Last(NamedTuple):
+    """At the last token that each row has read."""
+
+    hidden: Hidden
+    """What the last layer gave."""
+    captured: dict[str, Any]
+
+    @classmethod
+    def unread(cls, model: Model, rows: int, blank: dict[str, Any] | None = None, xp: Any = jnp) -> "Last":
+        return cls(xp.full((rows, model.config.width), xp.nan, "float32"), blank or in_order(model.config, {}))
 
 
 def prefill(model: Model, prompts: Any, cache: Cache, *, mask: Any = None, chunk: int = 512) -> tuple[Logits, Cache]:
@@ -45,34 +62,47 @@ def decode_step(model: Model, tokens: Any, cache: Cache, *, mask: Any = None) ->
     return output.logits[:, 0], output.cache
 
 
-def read_chunk(model: Model, tokens: jax.Array, mask: jax.Array, cache: Cache, hidden: Hidden) -> tuple[Hidden, Cache]:
-    """The last layer's output at each row's last token. A row with none in this chunk keeps what it had."""
-    x, cache = last_layer(model, tokens, cache, mask, last_only=True)
-    return jnp.where(mask.any(-1, keepdims=True), x[:, 0], hidden), cache
+def read_chunk(
+    model: Model, tokens: jax.Array, mask: jax.Array, cache: Cache, last: Last, captures: Captures = ()
+) -> tuple[Last, Cache]:
+    """A row with no token in this chunk keeps the `last` that it had."""
+    passed = through_layers(model, tokens, cache, mask, None, at_last_token(captures), last_only=True)
+    now = Last(passed.x[:, 0], in_order(model.config, last.captured | passed.captured))
+    return where_rows(mask.any(-1), now, last), passed.cache
 
 
-def read_prompts(model: Model, tokens: jax.Array, mask: jax.Array, cache: Cache, chunk: int) -> tuple[Hidden, Cache]:
+def read_prompts(
+    model: Model, tokens: jax.Array, mask: jax.Array, cache: Cache, chunk: int, unread: Last, captures: Captures = ()
+) -> tuple[Last, Cache]:
     batch, length = tokens.shape
     count = -(-length // chunk)
 
     def in_chunks(array: jax.Array) -> jax.Array:
         return jnp.pad(array, ((0, 0), (0, -length % count))).reshape(batch, count, -1).swapaxes(0, 1)
 
-    def read(state: tuple[Hidden, Cache], arrays: tuple[jax.Array, jax.Array]) -> tuple[tuple[Hidden, Cache], None]:
-        hidden, cache = state
-        return read_chunk(model, *arrays, cache, hidden), None
+    def read(state: tuple[Last, Cache], arrays: tuple[jax.Array, jax.Array]) -> tuple[tuple[Last, Cache], None]:
+        last, cache = state
+        return read_chunk(model, *arrays, cache, last, captures), None
 
-    unread = jnp.full((batch, model.config.width), jnp.nan, jnp.float32)
     if count == 1:
-        return read_chunk(model, tokens, mask, cache, unread)
+        return read_chunk(model, tokens, mask, cache, unread, captures)
     return jax.lax.scan(read, (unread, cache), (in_chunks(tokens), in_chunks(mask)))[0]
 
 
-def logits_of(model: Model, hidden: Hidden) -> Logits:
-    return blocks.head(model, hidden[:, None], jnp.ones((len(hidden), 1), bool))[:, 0]
+def logits_of(model: Model, last: Last, position: jax.Array, captures: Captures = ()) -> tuple[Logits, dict[str, Any]]:
+    """For rows that have read `position` tokens. Also all that is captured at the last of them."""
+    tokens = Tokens.at(jnp.maximum(position - 1, 0)[:, None])
+    logits, captured = through_head(model, last.hidden[:, None], tokens, captures)
+    return logits[:, 0], in_order(model.config, last.captured | captured)
+
+
+def for_prompts(model: Model, prompts: Any, ends: Any) -> Model:
+    """The model for a pass whose rows belong to these prompts, so that its edits find their rows and positions."""
+    return replace(model, edits=framed(model.edits, prompts, ends)) if model.edits else model
 
 
 @functools.partial(jax.jit, static_argnames="chunk")
 def _prefill(model: Model, tokens: jax.Array, mask: jax.Array, cache: Cache, chunk: int) -> tuple[Logits, Cache]:
-    hidden, cache = read_prompts(model, tokens, mask, cache, chunk)
-    return logits_of(model, hidden), cache
+    model = for_prompts(model, jnp.arange(len(tokens)), cache.position + mask.sum(-1, dtype=jnp.int32))
+    last, cache = read_prompts(model, tokens, mask, cache, chunk, Last.unread(model, len(tokens)))
+    return logits_of(model, last, cache.position)[0], cache

@@ -1,4 +1,7 @@
-"""The pure functions that `forward` is made of. Activations are float32 `[batch, tokens, width]`."""
+"""The pure functions that `forward` is made of. Activations are float32 `[batch, tokens, width]`.
+
+`taps(name, x)` marks a site: it gives `x` after any edits, and keeps it if it is captured.
+"""
 
 from dataclasses import replace
 from typing import Any, cast
@@ -11,7 +14,10 @@ from realizar_jax.model.cache_layers import AttentionCache, ByteKeysValues, Keys
 from realizar_jax.model.context import Context, Rotation, context
 from realizar_jax.model.layers import Attention, Delta, Experts, Half, Layer, Mlp
 from realizar_jax.model.model import Model
-from realizar_jax.ops import Attend, Project, Recur, attend, layer_norm, project, recur, rms_norm, rope, soft_cap
+from realizar_jax.model.taps import UNTAPPED, Taps
+from realizar_jax.model.unfused import activate, attend_tapped, with_norm_tapped
+from realizar_jax.model.values import select_tokens
+from realizar_jax.ops import Attend, Project, Recur, layer_norm, project, recur, rms_norm, rope, soft_cap
 from realizar_jax.ops.sums import ordered_sum
 from realizar_jax.weights.packed import Weight, as_float32, take_rows
 
@@ -57,44 +63,51 @@ def linear(
     return project(call)[0]
 
 
-def attention(weights: Attention, x: Hidden, cached: AttentionCache, context: Context) -> tuple[Hidden, AttentionCache]:
+def attention(
+    weights: Attention, x: Hidden, cached: AttentionCache, context: Context, taps: Taps = UNTAPPED
+) -> tuple[Hidden, AttentionCache]:
     """The first half of a layer, `x + attention(norm(x))`, and the layer's cache with these tokens in it."""
     config, span, room = context.config, context.layout.span(weights.window), cached[0].shape[-2]
-    projected = project(_after_norm(weights, x, context, "q", "k", "v", "gate"))
-    q, k, v = (heads.reshape(*x.shape[:2], -1, config.head_size) for heads in projected[:3])
+    projected = project(_into(_normed(weights, x, context, taps, "attention.norm"), weights, "q", "k", "v", "gate"))
+    q, k, v = (
+        taps(f"attention.{name}", heads.reshape(*x.shape[:2], -1, config.head_size))
+        for name, heads in zip("qkv", projected, strict=False)
+    )
     rotation = context.rotation if weights.window is None else context.sliding_rotation
     ring, kind = span.ring and room == span.room, KeysValues if len(cached) == 2 else ByteKeysValues
-    mixed, *updated = attend(
-        Attend(
-            q=q,
-            k=k,
-            v=v,
-            q_norm=weights.q_norm,
-            k_norm=weights.k_norm,
-            **kind(*cached)._asdict(),
-            slots=context.slots,
-            **(rotation if span.sinks else Rotation(*rotation[:2]))._asdict(),
-            epsilon=config.norm_epsilon,
-            scale=weights.scale,
-            cap=config.score_cap,
-            window=span.window if span.window and span.window < room else None,
-            ring=ring,
-            sinks=span.sinks,
-            options=context.options,
-        )
+    call = Attend(
+        q=q,
+        k=k,
+        v=v,
+        q_norm=weights.q_norm,
+        k_norm=weights.k_norm,
+        **kind(*cached)._asdict(),
+        slots=context.slots,
+        **(rotation if span.sinks else Rotation(*rotation[:2]))._asdict(),
+        epsilon=config.norm_epsilon,
+        scale=weights.scale,
+        cap=config.score_cap,
+        window=span.window if span.window and span.window < room else None,
+        ring=ring,
+        sinks=span.sinks,
+        options=context.options,
     )
-    mixed = jax.lax.collapse(mixed, 2)
+    mixed, *updated = attend_tapped(call, taps, context.layout)
     if weights.gate is not None:
-        mixed *= jax.nn.sigmoid(projected[3])
-    return _rejoin(weights, weights.out, weights.out_bias, mixed, x, context), kind(*updated)
+        mixed *= jax.nn.sigmoid(projected[3]).reshape(mixed.shape)
+    mixed = jax.lax.collapse(taps("attention.heads", mixed), 2)
+    return _rejoin(weights, "out", mixed, x, context, taps, "attention.out"), kind(*updated)
 
 
-def delta(weights: Delta, x: Hidden, cached: Recurrent, context: Context) -> tuple[Hidden, Recurrent]:
+def delta(
+    weights: Delta, x: Hidden, cached: Recurrent, context: Context, taps: Taps = UNTAPPED
+) -> tuple[Hidden, Recurrent]:
     """Gated DeltaNet in the place of attention, `x + delta(norm(x))`, and the layer's state after these tokens."""
-    qkv, gate, alpha, beta = project(_after_norm(weights, x, context, "qkv", "gate", "alpha", "beta"))
+    source = _normed(weights, x, context, taps, "attention.norm")
+    qkv, gate, alpha, beta = project(_into(source, weights, "qkv", "gate", "alpha", "beta"))
     mixed, recent, state = recur(
         Recur(
-            qkv=qkv,
+            qkv=taps("attention.qkv", qkv),
             gate=gate.reshape(*alpha.shape, -1),
             alpha=alpha,
             beta=beta,
@@ -109,58 +122,76 @@ def delta(weights: Delta, x: Hidden, cached: Recurrent, context: Context) -> tup
             options=context.options,
         )
     )
-    return _rejoin(weights, weights.out, None, jax.lax.collapse(mixed, 2), x, context), Recurrent(recent, state)
+    mixed = jax.lax.collapse(taps("attention.heads", mixed), 2)
+    return _rejoin(weights, "out", mixed, x, context, taps, "attention.out"), Recurrent(recent, state)
 
 
-def mlp(weights: Mlp, x: Hidden, context: Context, *, residual: Hidden | None = None) -> Hidden:
+def mlp(weights: Mlp, x: Hidden, context: Context, taps: Taps = UNTAPPED, *, residual: Hidden | None = None) -> Hidden:
     """The second half of a layer, `x + mlp(norm(x))`, or `residual + mlp(norm(x))`."""
-    call = _after_norm(weights, x, context, "gate", "up")
-    (hidden,) = project(replace(call, activation=context.config.activation))
-    return _rejoin(weights, weights.down, weights.down_bias, hidden, x if residual is None else residual, context)
+    source = _normed(weights, x, context, taps, "attention.norm" if context.config.parallel else "mlp.norm")
+    hidden = activate(replace(_into(source, weights, "gate", "up"), activation=context.config.activation), taps)
+    residual = x if residual is None else residual
+    return _rejoin(weights, "down", taps("mlp.hidden", hidden), residual, context, taps, "mlp.out")
 
 
-def experts(weights: Experts, x: Hidden, context: Context) -> Hidden:
+def experts(weights: Experts, x: Hidden, context: Context, taps: Taps = UNTAPPED) -> Hidden:
     """A mixture of experts in the place of the MLP, `x + experts(norm(x))`. A token meets only those it chooses."""
     config, count = context.config, context.config.active_experts
-    scores, *shared_score = project(_after_norm(weights, x, context, "router", "shared_router"))
-    best, chosen = jax.lax.top_k(scores, count)
+    source = _normed(weights, x, context, taps, "mlp.norm")
+    scores, *shared_score = project(_into(source, weights, "router", "shared_router"))
+    best, chosen = jax.lax.top_k(scores := taps("mlp.router", scores), count)
+    chosen, peak = taps("mlp.choice", chosen), best[..., :1]
+    if taps.edits("mlp.choice"):
+        best = jnp.take_along_axis(scores, chosen, -1, wrap_negative_indices=False)
     rivals = best if config.normalized_routing else scores
-    shares = jnp.exp(best - best[..., :1]) / ordered_sum(jnp.exp(rivals - best[..., :1]))
+    shares = taps("mlp.shares", jnp.exp(best - peak) / ordered_sum(jnp.exp(rivals - peak)))
 
     # Each token appears once for each of its experts.
-    call = _after_norm(weights, jnp.repeat(x, count, 1), context, "gate", "up")
+    call = replace(_into(source, weights, "gate", "up"), x=jnp.repeat(source.x, count, 1))
     routed: dict[str, Any] = {"real": jnp.repeat(context.real, count, 1), "choice": jax.lax.collapse(chosen, 1)}
     (hidden,) = project(replace(call, activation=config.activation, **routed))
+    hidden = taps("mlp.hidden", hidden.reshape(*shares.shape, -1)).reshape(hidden.shape)
     (outputs,) = project(Project(x=hidden, weights=(weights.down,), biases=(None,), options=context.options, **routed))
     mixed = sum(jnp.unstack(outputs.reshape(*shares.shape, -1) * shares[..., None], axis=2))
 
     if weights.shared_down is not None:
-        call = _after_norm(weights, x, context, "shared_gate", "shared_up")
-        (hidden,) = project(replace(call, activation=config.activation))
-        mixed += jax.nn.sigmoid(shared_score[0]) * linear(weights.shared_down, hidden, context)
-    return jnp.where(context.real[..., None], x + mixed, 0)
+        (hidden,) = project(replace(_into(source, weights, "shared_gate", "shared_up"), activation=config.activation))
+        shared = linear(weights.shared_down, taps("mlp.shared_hidden", hidden), context)
+        mixed += jax.nn.sigmoid(shared_score[0]) * shared
+    return jnp.where(context.real[..., None], x + taps("mlp.out", cast(jax.Array, mixed)), 0)
 
 
 def layer(
-    weights: Layer, x: Hidden, cached: LayerCache, context: Context, *, only: Int32[Array, " batch"] | None = None
+    weights: Layer,
+    x: Hidden,
+    cached: LayerCache,
+    context: Context,
+    taps: Taps = UNTAPPED,
+    *,
+    only: Int32[Array, " batch"] | None = None,
 ) -> tuple[Hidden, LayerCache]:
     """With `only`, every token reaches the cache, but the result is `[batch, 1, width]`: that one token of each row."""
-    first: Half
+    first, x = cast(Half, weights.delta or weights.attention), taps("input", x)
     if weights.delta is not None:
-        mixed, cached = delta(first := weights.delta, x, Recurrent(*cached), context)
+        middle, cached = delta(weights.delta, x, Recurrent(*cached), context, taps)
     else:
-        mixed, cached = attention(first := cast(Attention, weights.attention), x, cast(AttentionCache, cached), context)
+        middle, cached = attention(cast(Attention, first), x, cast(AttentionCache, cached), context, taps)
+    middle = taps("middle", middle)
     if only is not None:
-        x, mixed, context = jax.tree.map(lambda array: array[jnp.arange(len(only)), only][:, None], (x, mixed, context))
+        x, middle, context = select_tokens((x, middle, context), only[:, None])
     if weights.experts is not None:
-        return experts(weights.experts, mixed, context), cached
-    second = cast(Mlp, weights.mlp)
-    if context.config.parallel:
-        return mlp(replace(second, norm=first.norm, norm_bias=first.norm_bias), x, context, residual=mixed), cached
-    return mlp(second, mixed, context), cached
+        x = experts(weights.experts, middle, context, taps)
+    elif context.config.parallel:
+        second = replace(cast(Mlp, weights.mlp), norm=first.norm, norm_bias=first.norm_bias)
+        x = mlp(second, x, context, taps, residual=middle)
+    else:
+        x = mlp(cast(Mlp, weights.mlp), middle, context, taps)
+    return taps("output", x), cached
 
 
-def head(model: Model, x: Hidden, mask: Bool[Array, "batch tokens"]) -> Float32[Array, "batch tokens vocab"]:
+def head(
+    model: Model, x: Hidden, mask: Bool[Array, "batch tokens"], taps: Taps = UNTAPPED
+) -> Float32[Array, "batch tokens vocab"]:
     """The final norm, the output matrix and any soft cap."""
     call = Project(
         x=x,
@@ -172,7 +203,7 @@ def head(model: Model, x: Hidden, mask: Bool[Array, "batch tokens"]) -> Float32[
         epsilon=model.config.norm_epsilon,
         options=model.options,
     )
-    return soft_cap(project(call)[0], model.config.logit_cap)
+    return taps("logits", soft_cap(project(with_norm_tapped(call, taps, "final_norm"))[0], model.config.logit_cap))
 
 
 def _look_up(table: Weight, indices: jax.Array) -> Hidden:
@@ -183,28 +214,36 @@ def _look_up(table: Weight, indices: jax.Array) -> Hidden:
     return jnp.where(known[..., None], found.reshape(*indices.shape, width), jnp.nan)
 
 
-def _after_norm(half: Half, x: Hidden, context: Context, *names: str) -> Project:
-    """The half's norm, followed by whichever of these matrices it has, with their biases."""
-    present = [name for name in names if getattr(half, name) is not None]
-    return Project(
+def _normed(half: Half, x: Hidden, context: Context, taps: Taps, site: str) -> Project:
+    """The half's norm, as the start of a projection that has no matrices yet."""
+    call = Project(
         x=x,
         norm=half.norm,
         norm_bias=half.norm_bias,
-        weights=tuple(getattr(half, name) for name in present),
-        biases=tuple(getattr(half, f"{name}_bias", None) for name in present),
+        weights=(),
+        biases=(),
         real=context.real,
         epsilon=context.config.norm_epsilon,
         options=context.options,
     )
+    return with_norm_tapped(call, taps, site)
+
+
+def _into(source: Project, half: Half, *names: str) -> Project:
+    """Whichever of these matrices the half has, with their biases."""
+    present = [name for name in names if getattr(half, name) is not None]
+    biases = tuple(getattr(half, f"{name}_bias", None) for name in present)
+    return replace(source, weights=tuple(getattr(half, name) for name in present), biases=biases)
 
 
 def _rejoin(
-    half: Half, weight: Weight, bias: jax.Array | None, hidden: jax.Array, residual: Hidden, context: Context
+    half: Half, name: str, hidden: jax.Array, residual: Hidden, context: Context, taps: Taps, site: str
 ) -> Hidden:
     """A half's last matrix, and the sum with the residual."""
-    if half.post_norm is None:
+    weight, bias = getattr(half, name), getattr(half, f"{name}_bias", None)
+    if half.post_norm is None and not taps.uses(site):
         return linear(weight, hidden, context, bias=bias, residual=residual)
-    normed = rms_norm(
-        linear(weight, hidden, context, bias=bias), half.post_norm, context.config.norm_epsilon, ordered=True
-    )
-    return jnp.where(context.real[..., None], residual + normed, 0)
+    out = linear(weight, hidden, context, bias=bias)
+    if half.post_norm is not None:
+        out = rms_norm(out, half.post_norm, context.config.norm_epsilon, ordered=True)
+    return jnp.where(context.real[..., None], residual + taps(site, out), 0)

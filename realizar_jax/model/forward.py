@@ -1,23 +1,27 @@
 """One pass through the model."""
 
 import functools
-from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float32
+from jaxtyping import Array, Float, Float32
 
 from realizar_jax.errors import InputError
 from realizar_jax.model import blocks, inputs
 from realizar_jax.model.cache import Cache, check_cache, empty_cache
-from realizar_jax.model.model import Model
-from realizar_jax.model.values import as_array
+from realizar_jax.model.capture import Captures, Wanted, as_captures, in_order
+from realizar_jax.model.editing import Edits
+from realizar_jax.model.model import Model, check_model
+from realizar_jax.model.positions import Tokens
+from realizar_jax.model.taps import Plan, Taps, plans
+from realizar_jax.model.values import as_array, select_tokens
 
 Logits = Literal["all", "last", "none"]
 
 _SCORED_AT_ONCE = 256  # Tokens whose logits `score` holds at a time.
-_layer = jax.jit(blocks.layer)  # Layers of the same types are then traced once.
 
 
 @jax.tree_util.register_dataclass
@@ -27,6 +31,17 @@ class Output:
     """Float32 `[batch, tokens, vocab]`, zero on padding. None for `logits="none"`."""
     cache: Any
     """The `Cache` with these tokens in it, or None if none was passed."""
+    captured: dict[str, Any]
+    """By the name of each site, in the order that the model computes them."""
+
+
+class Passed(NamedTuple):
+    """What the last layer gave."""
+
+    x: blocks.Hidden
+    tokens: Tokens
+    cache: Cache
+    captured: dict[str, Any]
 
 
 def forward(
@@ -38,13 +53,17 @@ def forward(
     logits: Logits = "all",
     embeddings: Any = None,
     positions: Any = None,
+    capture: Wanted = (),
+    edits: Edits = (),
 ) -> Output:
     """Run `tokens` `[batch, tokens]`, or `embeddings` in their place, after whatever `cache` holds.
 
     `mask` is true on real tokens, with padding on either side. `logits="last"` gives `[batch, 1, vocab]` at each
     row's last real token, and `"none"` skips the output head. `positions` overrides each token's position.
+    `capture` names the sites to keep, and `edits` change them.
     Under jit nothing can raise, so an unknown id or a full cache shows as NaN logits.
     """
+    check_model(model)
     if logits not in get_args(Logits):
         raise InputError(f"logits must be 'all', 'last' or 'none', not {logits!r}")
     if (tokens is None) == (embeddings is None):
@@ -61,24 +80,28 @@ def forward(
     if positions is not None and (positions := inputs.as_integers("positions", positions)).shape != mask.shape:
         raise InputError(f"positions has shape {positions.shape} and the tokens have {mask.shape}")
     check_place(model, cache, mask, positions)
-    output = _forward(model, source, cache, mask, positions, logits)
-    if output.logits is not None:
+    edited, captures = model.with_edits(edits), as_captures(capture)
+    # With a cache, an edit may be meant for a later call.
+    inputs.check_chosen([*captures, *(edited.edits[len(model.edits) :] if cache is None else ())], cache, mask)
+    output = _forward(edited, source, cache, mask, positions, captures, logits)
+    if output.logits is not None and not captures:  # Whoever captures may be looking for the NaN.
         inputs.check_finite(output.logits)
     return output
 
 
 def score(
-    model: Model, tokens: Any, *, mask: Any = None, cache: Cache | None = None
+    model: Model, tokens: Any, *, mask: Any = None, cache: Cache | None = None, edits: Edits = ()
 ) -> Float32[Array, "batch tokens-1"]:
     """The log-probability of each token after the first. It is zero on padding and on a row's first real token.
 
     The tokens come after whatever `cache` holds.
     """
+    check_model(model)
     tokens = inputs.as_integers("tokens", tokens)
     mask = inputs.as_mask(mask, tokens.shape)
     inputs.check_ids(tokens, mask, model.config.vocab_size)
     check_place(model, cache, mask, None)
-    scores = _score(model, tokens, mask, cache)
+    scores = _score(model.with_edits(edits), tokens, mask, cache)
     inputs.check_finite(scores)
     return scores
 
@@ -90,28 +113,87 @@ def check_place(model: Model, cache: Cache | None, mask: Any, positions: Any) ->
     inputs.check_positions(model.config, cache, mask, positions)
 
 
-def last_layer(
+def through_layers(
     model: Model,
     source: jax.Array,
     cache: Cache | None,
     mask: jax.Array,
     positions: jax.Array | None = None,
+    captures: Captures = (),
     *,
     last_only: bool = False,
-) -> tuple[blocks.Hidden, Cache]:
-    """What the last layer gives for ids or embeddings, or for each row's last real one. Nothing is checked."""
-    context = blocks.context(model, mask, cache, positions)
+) -> Passed:
+    """For ids or embeddings, or for each row's last real one. Nothing is checked."""
+    context, planned = blocks.context(model, mask, cache, positions), plans(model.config, model.edits, captures)
     cache = cache or empty_cache(model, len(mask), context.layout, model.cache_dtype)
+    taps = Taps(planned.get(None), tokens := Tokens.at(context.slots))
     x = blocks.embed(model, source) if source.ndim == 2 else source.astype(jnp.float32)
-    x = blocks.add_positions(model, x, context)
+    x = taps("embedding", blocks.add_positions(model, x, context))
     fits = (cache.position[:, None] >= 0) & (context.slots < jnp.reshape(cache.limit, (-1, 1)))
-    x = jnp.where(fits[..., None], x, jnp.nan)
-    x = jnp.where(mask[..., None], x, 0)
-    updated, last = [], _latest_real(mask)[:, -1] if last_only and mask.shape[1] > 1 else None
-    for number, (weights, cached) in enumerate(zip(model.layers, cache.layers, strict=True), 1):
-        x, cached = _layer(weights, x, cached, context, only=last if number == len(model.layers) else None)
+    x = jnp.where(mask[..., None], jnp.where(fits[..., None], x, jnp.nan), 0)
+
+    last = _latest_real(mask)[:, -1] if last_only and mask.shape[1] > 1 else None
+    updated, captured, layer = [], taps.captured, _layer_again if model.remat else _layer
+    for index, (weights, cached) in enumerate(zip(model.layers, cache.layers, strict=True)):
+        plan = planned.get(index)
+        only = last if index == len(model.layers) - 1 and plan is None else None
+        x, cached, seen = layer(weights, x, cached, context, plan, plan and tokens, only)
         updated.append(cached)
-    return x, cache.extended(updated, source if source.ndim == 2 else None, context.slots)
+        captured |= {f"layers.{index}.{part}": value for part, value in seen.items()}
+    if last is not None:
+        x, tokens = x if x.shape[1] == 1 else select_tokens(x, last[:, None]), select_tokens(tokens, last[:, None])
+    return Passed(x, tokens, cache.extended(updated, source if source.ndim == 2 else None, context.slots), captured)
+
+
+def through_head(model: Model, x: blocks.Hidden, tokens: Tokens, captures: Captures = ()) -> tuple[jax.Array, Any]:
+    """The logits, with the model's edits, and what is captured from here on."""
+    taps = Taps(plans(model.config, model.edits, captures).get(None), tokens)
+    return blocks.head(model, x, tokens.real, taps), taps.captured
+
+
+def map_logits(function: Callable[..., Any], model: Model, x: blocks.Hidden, tokens: Tokens, *others: Any) -> Any:
+    """`function(logits, *others)` on a few tokens at a time. All arrays, results too, begin `[batch, tokens]`."""
+    shape, count = x.shape[:2], x.shape[0] * x.shape[1]
+    chunk = max(1, min(count, _SCORED_AT_ONCE))
+
+    def in_chunks(array: jax.Array, fill: int = 0) -> jax.Array:
+        flat = jax.lax.collapse(array, 0, 2)
+        padded = jnp.pad(flat, [(0, -count % chunk)] + [(0, 0)] * (flat.ndim - 1), constant_values=fill)
+        return padded.reshape(len(padded) // chunk, 1, chunk, *flat.shape[1:])
+
+    @jax.checkpoint
+    def one_chunk(arrays: tuple[Any, ...]) -> Any:
+        return function(through_head(model, *arrays[:2])[0], *arrays[2:])
+
+    padded_tokens = jax.tree.map(functools.partial(in_chunks, fill=-1), tokens)
+    results = jax.lax.map(one_chunk, (in_chunks(x), padded_tokens, *jax.tree.map(in_chunks, others)))
+    return jax.tree.map(lambda array: jax.lax.collapse(array, 0, 3)[:count].reshape(shape + array.shape[3:]), results)
+
+
+def unembed(model: Model, x: Any) -> Float32[Array, "... vocab"]:
+    """The logits if the last layer had given `x`, of shape `[..., width]`. No edit is made."""
+    check_model(model)
+    x = as_array("x", x)
+    if x.shape[-1:] != (model.config.width,):
+        raise InputError(f"unembed takes the residual stream, of shape [..., {model.config.width}], not {x.shape}")
+    return _unembed(model, x)
+
+
+@jax.jit
+def _unembed(model: Model, x: Float[Array, "... width"]) -> jax.Array:
+    flat = x.reshape(1, -1, x.shape[-1])
+    return blocks.head(model, flat, jnp.ones(flat.shape[:2], bool)).reshape(*x.shape[:-1], model.config.vocab_size)
+
+
+@jax.jit  # Layers of the same types are then traced once.
+def _layer(
+    weights: Any, x: jax.Array, cached: Any, context: blocks.Context, plan: Plan | None, tokens: Any, only: Any
+) -> tuple[jax.Array, Any, dict[str, Any]]:
+    taps = Taps(plan, tokens)
+    return *blocks.layer(weights, x, cached, context, taps, only=only), taps.captured
+
+
+_layer_again = jax.jit(jax.checkpoint(_layer))
 
 
 def _latest_real(mask: jax.Array) -> jax.Array:
@@ -121,32 +203,35 @@ def _latest_real(mask: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames="logits")
 def _forward(
-    model: Model, source: jax.Array, cache: Cache | None, mask: jax.Array, positions: jax.Array | None, logits: Logits
+    model: Model,
+    source: jax.Array,
+    cache: Cache | None,
+    mask: jax.Array,
+    positions: jax.Array | None,
+    captures: Captures,
+    logits: Logits,
 ) -> Output:
-    x, updated = last_layer(model, source, cache, mask, positions, last_only=logits == "last")
-    mask = mask.any(-1, keepdims=True) if logits == "last" else mask
-    return Output(None if logits == "none" else blocks.head(model, x, mask), cache and updated)
+    # A captured site has all its tokens, whatever `logits` says.
+    reads_head = bool(plans(model.config, (), captures).get(None, Plan()).captures.keys() - {"embedding"})
+    passed = through_layers(
+        model, source, cache, mask, positions, captures, last_only=logits == "last" and not reads_head
+    )
+    found, captured = through_head(model, passed.x, passed.tokens, captures)
+    if logits == "last" and reads_head:
+        found = select_tokens(found, _latest_real(mask)[:, -1:])
+    captured = in_order(model.config, passed.captured | captured)
+    return Output(None if logits == "none" else found, cache and passed.cache, captured)
 
 
 @jax.jit
 def _score(model: Model, tokens: jax.Array, mask: jax.Array, cache: Cache | None) -> jax.Array:
-    x, _ = last_layer(model, tokens, cache, mask)
-    previous = _latest_real(mask)[:, :-1]
-    targets, scored = tokens[:, 1:].astype(jnp.int32), mask[:, 1:] & (previous >= 0)
-    count = targets.size
-    chunk = max(1, min(count, _SCORED_AT_ONCE))
+    passed, previous = through_layers(model, tokens, cache, mask), _latest_real(mask)[:, :-1]
+    x, before = select_tokens((passed.x, passed.tokens), previous)
+    scored = mask[:, 1:] & (previous >= 0)
+    before = replace(before, slots=jnp.where(scored, before.slots, -1))
 
-    def in_chunks(array: jax.Array) -> jax.Array:
-        flat = jax.lax.collapse(array, 0, 2)
-        padded = jnp.pad(flat, [(0, -count % chunk)] + [(0, 0)] * (flat.ndim - 1))
-        return padded.reshape(len(padded) // chunk, 1, chunk, *flat.shape[1:])
+    def logprob(logits: jax.Array, targets: jax.Array) -> jax.Array:
+        return jnp.take_along_axis(jax.nn.log_softmax(logits), targets[..., None], -1, wrap_negative_indices=False)
 
-    @jax.checkpoint
-    def score_chunk(arrays: tuple[jax.Array, ...]) -> jax.Array:
-        x, targets, scored = arrays
-        logprobs = jax.nn.log_softmax(blocks.head(model, x, scored))
-        chosen = jnp.take_along_axis(logprobs, targets[..., None], -1, wrap_negative_indices=False)
-        return jnp.where(scored, chosen[..., 0], 0)
-
-    chunks = tuple(map(in_chunks, (jnp.take_along_axis(x, previous[..., None], 1), targets, scored)))
-    return jax.lax.map(score_chunk, chunks).ravel()[:count].reshape(targets.shape)
+    targets = jnp.where(scored, tokens[:, 1:], 0).astype(jnp.int32)
+    return jnp.where(scored, map_logits(logprob, model, x, before, targets)[..., 0], 0)

@@ -1,5 +1,6 @@
 """Checks of what users pass in. Shapes are always checked, and values whenever they are not being traced."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -7,7 +8,10 @@ import numpy as np
 
 from realizar_jax.errors import InputError, NumericalError
 from realizar_jax.model.cache import Cache
+from realizar_jax.model.capture import Capture
 from realizar_jax.model.config import Config
+from realizar_jax.model.editing import Edit
+from realizar_jax.model.positions import check_indices
 from realizar_jax.model.values import as_array, is_traced
 
 
@@ -68,6 +72,15 @@ def check_positions(config: Config, cache: Cache | None, mask: Any, positions: A
     used = np.asarray(positions)[np.asarray(mask)]
     if (unknown := used[(used < 0) | (used >= config.context_length)]).size:
         raise InputError(f"position {unknown[0]} is outside the {config.context_length} that this model has learned")
+
+
+def check_chosen(choosers: Iterable[Capture | Edit], cache: Cache | None, mask: Any) -> None:
+    """Each position that they list must be in this pass, in some row."""
+    held = 0 if cache is None else cache.position
+    for chooser in choosers:
+        if chooser.positions is not None and not is_traced(held, mask):
+            ends = np.asarray(held) + np.asarray(mask).sum(-1)
+            check_indices("position", chooser.positions, ends.max(), np.min(np.asarray(held)))
 
 
 def check_finite(values: jax.Array) -> None:

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from realizar_jax.errors import InputError
 from realizar_jax.model.config import Config
+from realizar_jax.model.editing import Edit, Edits, as_edits
 from realizar_jax.model.layers import Attention, Delta, Experts, Layer, Mlp
 from realizar_jax.ops.backends import AttentionKind, backend
 from realizar_jax.ops.options import Kernels, Options, Precision
@@ -34,8 +35,11 @@ class Model:
     head: Weight | None = None
     """None when the embedding serves as the output head too."""
     head_bias: jax.Array | None = None
+    edits: tuple[Edit, ...] = ()
+    """Made in every pass through the model."""
     config: Config = static()
     options: Options = static()
+    remat: bool = static(default=False)
 
     @classmethod
     def from_weights(cls, config: Config, weights: Mapping[str, Weight], options: Options) -> Self:
@@ -50,18 +54,30 @@ class Model:
     @property
     def weights(self) -> Mapping[str, Weight]:
         """Every weight by name. `np.asarray` or `.dequantize()` gives a packed one's values."""
-        leaves = jax.tree.leaves_with_path(self, is_leaf=lambda node: isinstance(node, PackedArray))
+        leaves = jax.tree.leaves_with_path(replace(self, edits=()), is_leaf=lambda node: isinstance(node, PackedArray))
         named = {jax.tree_util.keystr(path, simple=True, separator="."): weight for path, weight in leaves}
         return MappingProxyType(named)
 
     def with_weights(self, replacements: Mapping[str, PackedArray | ArrayLike]) -> Self:
         """A model that shares all other weights with this one. A dense array can replace a packed one."""
         placed = {name: _as_weight(value) for name, value in replacements.items()}
-        return self.from_weights(self.config, {**self.weights, **placed}, self.options)
+        changed = self.from_weights(self.config, {**self.weights, **placed}, self.options)
+        return replace(changed, edits=self.edits, remat=self.remat)
 
-    def with_options(self, *, precision: Precision | None = None, kernels: Kernels | None = None) -> Self:
-        """The same weights, computed another way. Copies nothing."""
-        return replace(self, options=Options(precision or self.options.precision, kernels or self.options.kernels))
+    def with_edits(self, edits: Edits) -> Self:
+        """A model that makes these edits, after any that this one makes, wherever it is used. Copies nothing."""
+        added = as_edits(edits, self.config)
+        return replace(self, edits=self.edits + added) if added else self
+
+    def with_options(
+        self, *, precision: Precision | None = None, kernels: Kernels | None = None, remat: bool | None = None
+    ) -> Self:
+        """The same weights, computed another way. Copies nothing.
+
+        With `remat`, reverse mode keeps only each layer's input, and runs the layer again for the rest.
+        """
+        options = Options(precision or self.options.precision, kernels or self.options.kernels)
+        return replace(self, options=options, remat=self.remat if remat is None else bool(remat))
 
     @property
     def output_head(self) -> Weight:
@@ -80,7 +96,7 @@ class Model:
 
     @property
     def nbytes(self) -> int:
-        return sum(leaf.nbytes for leaf in jax.tree.leaves(self))
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(replace(self, edits=())))
 
     def kernels(
         self, *, rows: int = 1, cache_dtype: DTypeLike | None = None, window: int | None = None
@@ -105,10 +121,10 @@ class Model:
         return {operation: ", ".join(sorted(names)) for operation, names in sorted(served.items())}
 
     def __repr__(self) -> str:
-        config, options = self.config, self.options
+        config, options, edits = self.config, self.options, "".join(f", {edit}" for edit in self.edits)
         return (
             f"Model({config.family}, {config.layers} layers, width {config.width}, "
-            f"precision={options.precision!r}, kernels={options.kernels!r})"
+            f"precision={options.precision!r}, kernels={options.kernels!r}{edits})"
         )
 
 

@@ -38,6 +38,13 @@ def select_rows(tree: Any, rows: Any) -> Any:
     return jax.tree.map(lambda array: array[rows], tree)
 
 
+def select_tokens(tree: Any, columns: jax.Array) -> Any:
+    """Of arrays `[batch, tokens, ...]`, the tokens `columns[batch, count]` of each row."""
+    return jax.tree.map(lambda array: array[jax.numpy.arange(len(columns))[:, None], columns], tree)
+
+
 def where_rows(chosen: jax.Array, new: Any, old: Any) -> Any:
-    """Of two pytrees, the chosen rows of the first and the other rows of the second."""
-    return jax.tree.map(lambda a, b: jax.numpy.where(chosen.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, old)
+    """Of two pytrees, the chosen rows of the first and the other rows of the second. `chosen` may have more axes."""
+    return jax.tree.map(
+        lambda a, b: jax.numpy.where(chosen.reshape(*chosen.shape, *[1] * (a.ndim - chosen.ndim)), a, b), new, old
+    )

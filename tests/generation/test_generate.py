@@ -16,6 +16,7 @@ from realizar_jax.generation.loop import State, advance
 from realizar_jax.generation.pace import Pace
 from realizar_jax.generation.programs import Programs
 from realizar_jax.generation.request import make_request
+from realizar_jax.generation.steps import Last
 from tests.generation.references import assert_greedy, assert_same, reference_greedy, reference_logprobs
 from tests.tiny_models import save_tiny
 
@@ -219,9 +220,7 @@ def test_the_loop_copies_no_cache_or_weight(draft, window):
         make_request(model, np.ones(1, int), max_new_tokens=9, draft=draft),
         rj.init_cache(model, 1, 200, window=window),
     )
-    rows, _ = jax.eval_shape(
-        begin, model, Reading.of(np.zeros((1, 256), np.float32), cache, model.config), request.rules
-    )
+    rows, _ = jax.eval_shape(begin, model, Reading.of(Last.unread(model, 1), cache, model.config), request.rules)
     state = State(cache, rows, draft and drafts.start(request.draft, cache))
     program = Programs(model.device).compile(advance, model, request.draft, state, request.rules, np.int32(1), width=8)
     assert program.memory_analysis().alias_size_in_bytes >= cache.nbytes
