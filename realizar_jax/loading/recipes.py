@@ -60,7 +60,7 @@ def chosen_types(config: Config, recipe: Recipe) -> dict[str, str | None]:
     return {name: choice and type_of(name, choice) for name, choice in choices.items()}
 
 
-def matching(pattern: str, names: Collection[str]) -> list[str]:
+def matching(pattern: str, names: Collection[str], kind: str = "whose type can change") -> list[str]:
     """A pattern that matches nothing is most likely misspelt."""
     if not isinstance(pattern, str):
         raise InputError(f"a pattern of weight names is a string, not {pattern!r}")
@@ -68,4 +68,4 @@ def matching(pattern: str, names: Collection[str]) -> list[str]:
         return found
     hint = "".join(f"; did you mean {near!r}?" for near in difflib.get_close_matches(pattern, names, 1))
     hint = hint or f"; the names are like {max(names, key=len, default='embedding')!r}, whatever the file's format"
-    raise InputError(f"{pattern!r} matches no matrix whose type can change{hint}")
+    raise InputError(f"{pattern!r} matches no matrix {kind}{hint}")

@@ -17,6 +17,7 @@ from realizar_jax.placement.upload import Uploader
 from realizar_jax.weights.converting import convert_weight
 from realizar_jax.weights.formats import FORMATS, FloatFormat
 from realizar_jax.weights.host import Form, HostWeight
+from realizar_jax.weights.lora import LoraArray
 from realizar_jax.weights.packed import PackedArray, Weight, format_of
 from realizar_jax.weights.rearranged import RearrangedArray
 
@@ -60,6 +61,10 @@ def upload(weights: Weights, names: Iterable[str], device: jax.Device, title: st
 
 def weights_of(model: Model) -> Weights:
     check_model(model)
+    if any(isinstance(weight, LoraArray) for weight in model.weights.values()):
+        raise InputError(
+            "the model has an adapter attached: use lora.merge on the model without it, or lora.save for the adapter"
+        )
     if is_traced(model):
         raise InputError("quantising and saving run on the host, so not under jit, vmap or grad")
     named = model.weights

@@ -10,8 +10,9 @@ from jaxtyping import Array, BFloat16, Float32, Int32, Shaped
 
 from realizar_jax.errors import InputError, UnsupportedError
 from realizar_jax.ops import storage
+from realizar_jax.ops.attention_back import Mix, attend_forward
 from realizar_jax.ops.norm import rms_norm
-from realizar_jax.ops.operation import Arrays, Operation, conform
+from realizar_jax.ops.operation import Arrays, Operation, conform, jvp_where_moved
 from realizar_jax.ops.options import EXACT_REFERENCE, Options
 from realizar_jax.weights.packed import static
 
@@ -145,10 +146,20 @@ class _Softmax(NamedTuple):
 
 def attend_unfused(call: Attend, products: DTypeLike = jnp.float32) -> Arrays:
     """The definition. A back end with tensor cores passes a narrower type for the operands of both products."""
-    (batch, tokens, _, size), (_, kv_heads, length, _) = call.q.shape, call.keys.shape
-    slots = call.slots if call.ring else jnp.where(call.slots < length, call.slots, -1)
-    call = with_tokens_stored(replace(call, slots=slots))
+    call = _prepared(call)
+    return _mixed(call, products), *call.cache
+
+
+def _prepared(call: Attend) -> Attend:
+    """With the queries normed, the tokens stored, and -1 for each slot outside the cache."""
+    slots = call.slots if call.ring else jnp.where(call.slots < call.keys.shape[2], call.slots, -1)
     q = call.q if call.q_norm is None else rms_norm(call.q, call.q_norm, call.epsilon)
+    return with_tokens_stored(replace(call, q=q, q_norm=None, slots=slots))
+
+
+def _mixed(call: Attend, products: DTypeLike = jnp.float32) -> jax.Array:
+    """Each head's output, for a prepared call."""
+    (batch, tokens, _, size), (_, kv_heads, length, _), q, slots = call.q.shape, call.keys.shape, call.q, call.slots
     queries, sink_queries = (
         rope(q, *turn).reshape(batch, tokens, kv_heads, -1, size).transpose(0, 2, 3, 1, 4) * call.scale
         for turn in ((call.cos, call.sin), (call.sink_cos, call.sink_sin))
@@ -173,7 +184,7 @@ def attend_unfused(call: Attend, products: DTypeLike = jnp.float32) -> Arrays:
         first = 0 if call.ring else jnp.where(slots >= 0, oldest, length).min() // count
         softmax = jax.lax.fori_loop(first, jnp.minimum(slots.max() // count + 1, blocks), absorb, softmax)
     mixed = (softmax.mixed / jnp.where(softmax.total == 0, 1, softmax.total)).transpose(0, 3, 1, 2, 4)
-    return jnp.where(slots[..., None, None] >= 0, mixed.reshape(q.shape), 0), *call.cache
+    return jnp.where(slots[..., None, None] >= 0, mixed.reshape(q.shape), 0)
 
 
 def with_tokens_stored(call: Attend) -> Attend:
@@ -221,7 +232,28 @@ def _absorb(
     return _Softmax(peak, softmax.total * decay + weights.sum(-1, keepdims=True), mixed)
 
 
-_attend = Operation[Attend]("attend", attend_unfused)
+def _mix(call: Mix) -> jax.Array:
+    given: dict[str, Any] = {name: getattr(call, name) for name in ("q", "keys", "values", "slots", "cap", "window")}
+    unused: dict[str, Any] = dict.fromkeys(("k", "v", "cos", "sin"))
+    return _mixed(Attend(**given, **unused, scale=1.0, differentiable=True, options=EXACT_REFERENCE))
+
+
+def _derivative(call: Attend, moved: Attend) -> tuple[Arrays, Arrays] | None:
+    """The norms, the rotation and the cache update are left to XLA, and the rest is one linear operation."""
+    if call.ring:
+        return None
+
+    def before_scores(call: Attend) -> tuple[Arrays, jax.Array]:
+        call = _prepared(call.exact())
+        return (rope(call.q, call.cos, call.sin) * call.scale, call.keys, call.values), call.slots
+
+    ((q, keys, values), slots), (slopes, _) = jvp_where_moved(before_scores, call, moved)
+    static_fields: dict[str, Any] = {"cap": call.cap, "window": call.window, "options": call.options}
+    mix = Mix(q=q, keys=keys, values=values, slots=slots, slopes=slopes, definition=_mix, **static_fields)
+    return _attend(call), (*attend_forward(mix), *slopes[1:])
+
+
+_attend = Operation[Attend]("attend", attend_unfused, derivative=_derivative)
 
 
 def attend(call: Attend) -> Arrays:

@@ -10,9 +10,12 @@ _LARGEST_TILE = 256
 
 
 def matmul_chosen(
-    x: Float32[Array, "tokens inputs"], stack: Weight, choice: Int32[Array, " tokens"]
+    x: Float32[Array, "tokens inputs"], stack: Weight, choice: Int32[Array, " tokens"], *, back: bool = False
 ) -> Float32[Array, "tokens outputs"]:
-    """Tokens are sorted into tiles that share an expert, and each tile unpacks that expert alone."""
+    """Tokens are sorted into tiles that share an expert, and each tile unpacks that expert alone.
+
+    With `back`, the product goes the other way, from a matrix's outputs to its inputs.
+    """
     (experts, outputs, inputs), count = stack.shape, len(x)
     tile = min(max(count // experts, 1), _LARGEST_TILE)
     matrix = stack.reshape(-1, inputs) if isinstance(stack, jax.Array) else stack
@@ -20,7 +23,8 @@ def matmul_chosen(
     @jax.checkpoint
     def multiply(arrays: tuple[jax.Array, jax.Array]) -> jax.Array:
         tokens, owner = arrays
-        return jnp.matmul(tokens, take_rows(matrix, owner * outputs + jnp.arange(outputs)).T, precision="highest")
+        expert = take_rows(matrix, owner * outputs + jnp.arange(outputs))
+        return jnp.matmul(tokens, expert if back else expert.T, precision="highest")
 
     tiles, owners, places = in_tiles(x, choice, experts, tile)
     return jax.lax.map(multiply, (tiles, owners))[places]

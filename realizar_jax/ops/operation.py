@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
 
 import jax
@@ -47,15 +48,41 @@ def conform(name: str, array: Any, shape: tuple[int, ...], dtype: DTypeLike = np
     return array if array.dtype == dtype else array.astype(dtype)
 
 
+def jvp_where_moved(function: Callable[[Any], Any], primal: Any, moved: Any) -> tuple[Any, Any]:
+    """`jax.jvp` of a function of one pytree. `moved` is that pytree of tangents, with None for each that is zero."""
+    tree: Any
+    leaves, tree = jax.tree.flatten(primal)
+    tangents = {index: tangent for index, tangent in enumerate(tree.flatten_up_to(moved)) if tangent is not None}
+
+    def of_moving(moving: dict[int, jax.Array]) -> Any:
+        return function(tree.unflatten([moving.get(index, leaf) for index, leaf in enumerate(leaves)]))
+
+    return jax.jvp(of_moving, [{index: leaves[index] for index in tangents}], [tangents])
+
+
 class Operation(Generic[CallT]):
-    def __init__(self, name: str, definition: Callable[[CallT], Arrays]) -> None:
-        self._name, self._definition = name, definition
+    """`derivative(call, moved)` gives the results and their tangents, or None to leave them to the definition.
+
+    `transpose(call, cotangents)` is for a call that is linear in some fields, and gives the cotangents of those.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        definition: Callable[[CallT], Arrays],
+        *,
+        derivative: Callable[[CallT, CallT], tuple[Arrays, Arrays] | None] = lambda call, moved: None,
+        transpose: Callable[[CallT, Arrays], dict[str, Any]] | None = None,
+    ) -> None:
+        self._name, self._definition, self._derivative = name, definition, derivative
         self._primitive = primitive = Primitive(f"realizar_{name}")
         primitive.multiple_results = True
         self._compiled = jax.jit(primitive.bind, static_argnames="tree")
         primitive.def_impl(self._run_now)
         primitive.def_abstract_eval(functools.lru_cache(maxsize=1024)(self._result_types))
         ad.primitive_jvps[primitive] = self._jvp
+        if transpose:
+            ad.primitive_transposes[primitive] = functools.partial(_transposed, transpose)
         batching.primitive_batchers[primitive] = self._batch
         for platform in (None, *PLATFORMS):
             mlir.register_lowering(primitive, mlir.lower_fun(functools.partial(self._run, platform)), platform)
@@ -73,29 +100,26 @@ class Operation(Generic[CallT]):
         call = tree.unflatten(leaves)
         kernels = backend(platform, call.options)
         has_work = all(leaf.size for leaf in leaves)
-        return getattr(kernels, self._name)(call) if kernels and has_work else self._definition(call)
+        return getattr(kernels, self._name, self._definition)(call) if has_work else self._definition(call)
 
     def _result_types(self, *types: Any, tree: Any) -> list[Any]:
         return jax.make_jaxpr(functools.partial(self._run, None, tree=tree))(*types).out_avals
 
     def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, tree: Any) -> tuple[Any, Any]:
-        results = self._primitive.bind(*primals, tree=tree)
-        moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-        if any(primals[index].dtype == np.float16 for index in _leaves_of(tree, "cache_fields") & set(moving)):
+        moving = {index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+        if any(primals[index].dtype == np.float16 for index in _leaves_of(tree, "cache_fields") & moving):
             raise UnsupportedError(
                 "a derivative would pass through a float16 cache, which is too narrow to hold it: "
                 "make the cache with init_cache(..., dtype='float32')"
             )
-
-        # Rematerialised, or reverse mode would keep every unpacked matrix until the backward pass.
-        @jax.checkpoint
-        def exact(*moved: jax.Array) -> list[jax.Array]:
-            replaced = dict(zip(moving, moved, strict=True))
-            call = tree.unflatten([replaced.get(index, primal) for index, primal in enumerate(primals)])
-            values = self._definition(call.exact())
-            return [value.astype(result.dtype) for value, result in zip(values, results, strict=True)]
-
-        return results, jax.jvp(exact, [primals[i] for i in moving], [tangents[i] for i in moving])[1]
+        call = tree.unflatten(primals)
+        moved = tree.unflatten([tangent if index in moving else None for index, tangent in enumerate(tangents)])
+        results, slopes = self._derivative(call, moved) or (
+            self._primitive.bind(*primals, tree=tree),
+            # Rematerialised, or reverse mode would keep every unpacked matrix until the backward pass.
+            jvp_where_moved(jax.checkpoint(lambda call: self._definition(call.exact())), call, moved)[1],
+        )
+        return list(results), [slope.astype(result.dtype) for result, slope in zip(results, slopes, strict=True)]
 
     def _batch(self, leaves: Sequence[Any], axes: Sequence[int | None], *, tree: Any) -> tuple[Any, Any]:
         size = next(leaf.shape[axis] for leaf, axis in zip(leaves, axes, strict=True) if axis is not None)
@@ -117,6 +141,13 @@ class Operation(Generic[CallT]):
 
             results = jax.lax.map(one, {index: leaves[index] for index in mapped | rows})
         return results, [0] * len(results)
+
+
+def _transposed(transpose: Callable[..., dict[str, Any]], cotangents: Sequence[Any], *leaves: Any, tree: Any) -> Any:
+    call, nothing = tree.unflatten(leaves), tree.unflatten([None] * len(leaves))
+    found = replace(nothing, **transpose(call, tuple(map(ad.instantiate_zeros, cotangents))))
+    pairs = zip(leaves, tree.flatten_up_to(found), strict=True)
+    return [cotangent if ad.is_undefined_primal(leaf) else None for leaf, cotangent in pairs]
 
 
 def _leaves_of(tree: Any, fields: Literal["row_fields", "cache_fields"]) -> set[int]:

@@ -12,8 +12,10 @@ from jaxtyping import Array, Bool, Float32, Int32
 from realizar_jax.errors import InputError
 from realizar_jax.ops.experts import matmul_chosen
 from realizar_jax.ops.norm import layer_norm, rms_norm
-from realizar_jax.ops.operation import Arrays, Operation, conform
+from realizar_jax.ops.operation import Arrays, Operation, conform, jvp_where_moved
 from realizar_jax.ops.options import ACTIVATION_GROUP, EXACT_REFERENCE, Options, Rounding
+from realizar_jax.ops.projection_back import ProjectBack, project_back_unfused
+from realizar_jax.weights.lora import LoraArray, updates
 from realizar_jax.weights.packed import PackedArray, Weight, as_float32, format_of, static, tied_to
 from realizar_jax.weights.rearranged import RearrangedArray
 
@@ -137,7 +139,11 @@ def _product(call: Project, matmul: Matmul, x: jax.Array, weight: Weight) -> jax
 def _around_products(call: Project, product: Callable[[jax.Array, Weight], jax.Array]) -> Arrays:
     x = normed(call)
     products = [product(x, weight) for weight in call.weights]
-    return finished(call, [y if bias is None else y + bias for y, bias in zip(products, call.biases, strict=True)])
+    return finished(call, _with_biases(products, call.biases))
+
+
+def _with_biases(products: Sequence[jax.Array], biases: Sequence[jax.Array | None]) -> list[jax.Array]:
+    return [y if bias is None else y + bias for y, bias in zip(products, biases, strict=True)]
 
 
 def normed(call: Project) -> jax.Array:
@@ -159,14 +165,82 @@ def finished(call: Project, results: Sequence[jax.Array]) -> Arrays:
     return tuple(jnp.where(call.real[..., None], y, 0) for y in results)
 
 
-_project = Operation[Project]("project", project_unfused)
+def _bare_products(call: Project) -> Arrays:
+    """Each product with its bias, from as few calls as can be."""
+    bare = replace(call, activation=None, residual=None)
+    if call.choice is None:
+        return project(bare)
+    pairs = zip(call.weights, call.biases, strict=True)
+    return tuple(project(replace(bare, weights=(weight,), biases=(bias,)))[0] for weight, bias in pairs)
+
+
+# Reverse mode keeps what goes into these, and none of the steps within them.
+_normed, _finished = (jax.checkpoint(function, prevent_cse=False) for function in (normed, finished))
+
+
+def _derivative(call: Project, moved: Project) -> tuple[Arrays, Arrays] | None:
+    """With frozen weights, tangents meet them in float32 kernels, and no product is computed twice."""
+    if jax.tree.leaves(moved.weights):
+        return None
+    if call.activation:
+        return jvp_where_moved(lambda call: _finished(call, _bare_products(call)), call, moved)
+    results = _project(call)
+    if jax.tree.leaves((moved.x, moved.norm, moved.norm_bias)):
+        x = moved.x if call.norm is None else jvp_where_moved(_normed, call, moved)[1]
+        slopes = _project(_linear(x, call))
+    else:
+        slopes = tuple(map(jnp.zeros_like, results))
+    if jax.tree.leaves((moved.biases, moved.residual)):
+        slopes = finished(replace(call, residual=moved.residual), _with_biases(slopes, moved.biases))
+    return results, slopes
+
+
+def _linear(x: jax.Array, call: Project | ProjectBack) -> Project:
+    weights, options = call.weights, replace(call.options, precision="exact")
+    biases = (None,) * len(weights)
+    return Project(x=x, weights=weights, biases=biases, real=call.real, choice=call.choice, options=options)
+
+
+def _transpose(call: Project, ys: Arrays) -> dict[str, jax.Array]:
+    """Of a call from `_linear`."""
+    back = ProjectBack(ys=ys, weights=call.weights, real=call.real, choice=call.choice, options=call.options)
+    return {"x": _project_back(back)[0]}
+
+
+def _back_derivative(call: ProjectBack, moved: ProjectBack) -> tuple[Arrays, Arrays] | None:
+    if jax.tree.leaves(moved.weights):
+        return None
+    ys = tuple(jnp.zeros_like(y) if slope is None else slope for y, slope in zip(call.ys, moved.ys, strict=True))
+    return _project_back(call), _project_back(replace(call, ys=ys))
+
+
+_project = Operation[Project]("project", project_unfused, derivative=_derivative, transpose=_transpose)
+_project_back = Operation[ProjectBack](
+    "project_back",
+    project_back_unfused,
+    derivative=_back_derivative,
+    transpose=lambda call, xs: {"ys": _project(_linear(xs[0], call))},
+)
 
 
 def project(call: Project) -> Arrays:
     """Kernels see every matrix as it is stored."""
     first = call.weights[0]
+    if any(isinstance(weight, LoraArray) for weight in call.weights):
+        return _project_adapted(call.checked())
     if not any(isinstance(weight, RearrangedArray) for weight in call.weights):
         return _project(call)
     if isinstance(first, RearrangedArray) and len(call.weights) == 1 and call.norm is None:
         return _project(replace(call, x=first.arrange(call.checked().x), weights=(first.data,)))
     return project_apart(call.checked(), project, lambda _: True)
+
+
+def _project_adapted(call: Project) -> Arrays:
+    """The base matrices share one call, and the updates that read the same input share their first product."""
+    adapted = {index: weight for index, weight in enumerate(call.weights) if isinstance(weight, LoraArray)}
+    call = replace(call, x=_normed(call), norm=None, norm_bias=None)
+    bases = tuple(adapted[index].data if index in adapted else weight for index, weight in enumerate(call.weights))
+    products = list(_bare_products(replace(call, weights=bases)))
+    for index, update in zip(adapted, updates(call.x, [weight.factors for weight in adapted.values()]), strict=True):
+        products[index] += update
+    return _finished(call, products)

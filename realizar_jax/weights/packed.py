@@ -48,7 +48,7 @@ class PackedArray(ABC):
 
     @property
     def nbytes(self) -> int:
-        return sum(leaf.nbytes for leaf in jax.tree.leaves(self.data))
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(self))
 
     @classmethod
     @abstractmethod
@@ -82,7 +82,25 @@ class PackedArray(ABC):
         return f"PackedArray({self.type}{list(self.shape)}, layout={self.layout!r})"
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class WrappedArray(PackedArray):
+    """`data` is another weight, which is what kernels multiply by."""
+
+    @classmethod
+    def storage(cls, format: Format, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+        raise TypeError(f"a {cls.layout} matrix is stored as the matrix inside it is")
+
+    def check(self) -> None:
+        if isinstance(self.data, PackedArray):
+            self.data.check()
+
+
 Weight = PackedArray | jax.Array
+
+
+def unwrapped(weight: Weight) -> Weight:
+    """The matrix that kernels see."""
+    return unwrapped(weight.data) if isinstance(weight, WrappedArray) else weight
 
 
 def as_float32(weight: Weight) -> jax.Array:

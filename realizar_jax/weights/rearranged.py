@@ -7,25 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32
 
-from realizar_jax.weights.formats import Format
 from realizar_jax.weights.host import Columns
-from realizar_jax.weights.packed import PackedArray, static
+from realizar_jax.weights.packed import WrappedArray, static
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
-class RearrangedArray(PackedArray):
+class RearrangedArray(WrappedArray):
     """`data` is the packed matrix as stored. Its blocks cannot be cut, so the activations move to meet it."""
 
     layout = "rearranged"
     columns: Columns = static()
-
-    @classmethod
-    def storage(cls, format: Format, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
-        raise TypeError("a rearranged matrix is stored as the matrix inside it is")
-
-    def check(self) -> None:
-        self.data.check()
 
     def dequantize(self) -> Float32[Array, "outputs inputs"]:
         return self.columns.restored(self.data.dequantize())

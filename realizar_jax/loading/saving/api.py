@@ -55,7 +55,7 @@ def convert(
 
     `tokenizer` is True for the source's own, False for none, or another one or its source.
     """
-    is_safetensors = _checked_path(destination).suffix.lower() not in _ONE_FILE
+    is_safetensors = checked_path(destination).suffix.lower() not in _ONE_FILE
     found = resolve(source)
     checkpoint = open_checkpoint(found, overrides)
     before = checkpoint.weights()
@@ -78,7 +78,7 @@ def write(
     notes: Mapping[str, Any] | None = None,
 ) -> Path:
     """`tokenizer` may be the source that holds one."""
-    path, config = _checked_path(destination), weights.config
+    path, config = checked_path(destination), weights.config
     with progress("Saving", sum(map(math.prod, config.weight_shapes().values()))) as advance:
         if one_file := _ONE_FILE.get(path.suffix.lower()):
             old_tokenizer, old_notes = replaced_file(path, config)
@@ -106,7 +106,7 @@ def _tokenizer_files(tokenizer: Tokenizer | Source, folder: Path) -> Mapping[str
     return files
 
 
-def _checked_path(destination: Destination) -> Path:
+def checked_path(destination: Destination) -> Path:
     text = os.fspath(destination) if isinstance(destination, str | os.PathLike) else ""
     if not text or "\0" in text:
         raise InputError(f"a destination is a path, not {destination!r}")

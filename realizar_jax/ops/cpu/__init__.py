@@ -1,20 +1,26 @@
 """CPU kernels, generated from Python through LLVM and called inside jit."""
 
+import functools
+import operator
 from collections import defaultdict
 from dataclasses import replace
 
 import jax
 
 from realizar_jax.ops.attention import Attend, attend_unfused
+from realizar_jax.ops.attention_back import Mix, attend_back_unfused
 from realizar_jax.ops.backends import AttentionKind
 from realizar_jax.ops.cpu.attention import HEAD_SIZES, attend_blocks
+from realizar_jax.ops.cpu.attention_back import attend_back_blocks
 from realizar_jax.ops.cpu.delta import STATE_SIZES, recur_by_token
 from realizar_jax.ops.cpu.library import instruction_set
 from realizar_jax.ops.cpu.projection import project_panels
+from realizar_jax.ops.cpu.projection_back import project_back_panels
 from realizar_jax.ops.delta import Recur, recur_in_chunks
 from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.options import Options, Rounding
 from realizar_jax.ops.projection import Project, project_apart, project_unfused
+from realizar_jax.ops.projection_back import ProjectBack, project_back_unfused
 from realizar_jax.weights.packed import Weight, format_of
 from realizar_jax.weights.panels import PANEL_ROWS, PanelArray
 
@@ -53,11 +59,26 @@ def project(call: Project) -> Arrays:
     return tuple(results[index] for index in sorted(results))
 
 
+def project_back(call: ProjectBack) -> Arrays:
+    isa = instruction_set()
+    if isa and all(matmul_kernel(weight, call.options) for weight in call.weights):
+        return project_back_panels(call, isa)
+    if len(call.weights) == 1:
+        return project_back_unfused(call)
+    each = (replace(call, ys=(y,), weights=(weight,)) for y, weight in zip(call.ys, call.weights, strict=True))
+    return (functools.reduce(operator.add, (project_back(one)[0] for one in each)),)
+
+
 def attend(call: Attend) -> Arrays:
     isa = instruction_set()
     if isa and call.q.shape[-1] in HEAD_SIZES:
         return attend_blocks(call, isa)
     return attend_unfused(call)
+
+
+def attend_back(call: Mix) -> Arrays:
+    isa = instruction_set()
+    return attend_back_blocks(call, isa) if isa and call.q.shape[-1] in HEAD_SIZES else attend_back_unfused(call)
 
 
 def recur(call: Recur) -> Arrays:

@@ -163,6 +163,9 @@ class Value:
         code = self.code
         code.call("llvm.memset.p0.i64", VOID, self, code.value(0, I8), code.value(size), code.value(0, I1))
 
+    def copy_from(self, source: "Value", size: "Value") -> None:
+        self.code.call("llvm.memcpy.p0.p0.i64", VOID, self, source, size, self.code.value(0, I1))
+
     def prefetch(self, locality: int = 3) -> None:
         """Never faults, so it may point past the end of a buffer."""
         self.code.call("llvm.prefetch.p0", VOID, self, *(self.code.value(flag, I32) for flag in (0, locality, 1)))

@@ -11,7 +11,6 @@ from typing import NamedTuple, Self
 
 from realizar_jax.ops.cpu.emit import I8, I32, I64, Value, Variable
 
-_LONGEST_RUN = 528
 _TILE_FIELDS, _RUN_FIELDS = 2, 3
 
 
@@ -19,6 +18,7 @@ _TILE_FIELDS, _RUN_FIELDS = 2, 3
 class Tiling:
     sizes: tuple[int, ...]
     """Ascending. All of an expert's tiles are full but the last, which takes the first size that holds it."""
+    longest_run: int = 528
 
     @property
     def full(self) -> int:
@@ -26,7 +26,7 @@ class Tiling:
 
     @property
     def run(self) -> int:
-        return _LONGEST_RUN // self.full * self.full
+        return self.longest_run // self.full * self.full
 
     def size(self, tokens: Value) -> Value:
         chosen = tokens.code.value(self.full)
