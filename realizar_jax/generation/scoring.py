@@ -19,7 +19,7 @@ from realizar_jax.model.cache import Cache, reach_for
 from realizar_jax.model.forward import score
 from realizar_jax.model.inputs import check_finite
 from realizar_jax.model.model import Model, check_model
-from realizar_jax.model.values import as_array, is_traced, under_jit
+from realizar_jax.model.values import as_array, refuse_tracing
 
 _FORKED_TOKENS = 16_384  # Bounds the copies of the prompt's cache that are held at once.
 _SHORTEST = 8
@@ -31,8 +31,7 @@ def score_continuations(model: Model, prompt: Any, continuations: Any) -> Float3
     The prompt is read once. A row's sum is the continuation's log-likelihood.
     """
     check_model(model)
-    if under_jit() or is_traced(model, prompt, continuations):
-        raise InputError("score_continuations needs the host: under jit, use score(..., cache=cache.fork(count))")
+    refuse_tracing("score_continuations", "score(..., cache=cache.fork(count))", model, prompt, continuations)
     if np.ndim(as_array("prompt", prompt)) != 1:
         raise InputError("the prompt must be one list of ids, such as [1, 2, 3]")
     config, programs, pace = model.config, Programs(model.device), pace_of(model.device.platform)

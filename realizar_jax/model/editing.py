@@ -6,13 +6,14 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int32
 
 from realizar_jax.errors import InputError
 from realizar_jax.model.config import Config
 from realizar_jax.model.positions import Span, Tokens, check_indices, is_among
 from realizar_jax.model.sites import matching
-from realizar_jax.model.values import where_rows
+from realizar_jax.model.values import is_traced, where_rows
 from realizar_jax.weights.packed import static
 
 
@@ -59,6 +60,10 @@ class Edit:
             check_indices("head", self.heads, site.shape[0])
             if any(isinstance(value, Mapping) and name not in value for value in self.values):
                 raise InputError(f"an edit has values for some sites, and none for {name}")
+        if self.layers is not None and not is_traced(self.layers):
+            missed = set(np.ravel(self.layers) % config.layers) - {site.layer for site in found.values()}
+            if missed:
+                raise InputError(f"an edit chooses layer {min(missed)}, and none of its sites is there: use layers.*")
 
     def at(self, name: str) -> Self:
         """For one site. It keeps no name, so that layers that are edited alike are traced once."""

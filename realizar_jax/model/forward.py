@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Float32
 from realizar_jax.errors import InputError
 from realizar_jax.model import blocks, inputs
 from realizar_jax.model.cache import Cache, check_cache, empty_cache
-from realizar_jax.model.capture import Captures, Wanted, as_captures, in_order
+from realizar_jax.model.capture import Captures, Wanted, as_captures, by_site, in_order
 from realizar_jax.model.editing import Edits
 from realizar_jax.model.model import Model, check_model
 from realizar_jax.model.positions import Tokens
@@ -22,6 +22,7 @@ from realizar_jax.model.values import as_array, select_tokens
 Logits = Literal["all", "last", "none"]
 
 _SCORED_AT_ONCE = 256  # Tokens whose logits `score` holds at a time.
+_MANY_SITES_A_LAYER = 3
 
 
 @jax.tree_util.register_dataclass
@@ -40,7 +41,7 @@ class Passed(NamedTuple):
 
     x: blocks.Hidden
     tokens: Tokens
-    cache: Cache
+    cache: Any
     captured: dict[str, Any]
 
 
@@ -83,7 +84,9 @@ def forward(
     edited, captures = model.with_edits(edits), as_captures(capture)
     # With a cache, an edit may be meant for a later call.
     inputs.check_chosen([*captures, *(edited.edits[len(model.edits) :] if cache is None else ())], cache, mask)
-    output = _forward(edited, source, cache, mask, positions, captures, logits)
+    # With many sites, a program for each kind of layer compiles far sooner than one for all, and runs as fast.
+    many = len(by_site(model.config, captures)) > _MANY_SITES_A_LAYER * model.config.layers
+    output = (_layer_by_layer if many else _in_one_program)(edited, source, cache, mask, positions, captures, logits)
     if output.logits is not None and not captures:  # Whoever captures may be looking for the NaN.
         inputs.check_finite(output.logits)
     return output
@@ -124,17 +127,11 @@ def through_layers(
     last_only: bool = False,
 ) -> Passed:
     """For ids or embeddings, or for each row's last real one. Nothing is checked."""
-    context, planned = blocks.context(model, mask, cache, positions), plans(model.config, model.edits, captures)
-    cache = cache or empty_cache(model, len(mask), context.layout, model.cache_dtype)
-    taps = Taps(planned.get(None), tokens := Tokens.at(context.slots))
-    x = blocks.embed(model, source) if source.ndim == 2 else source.astype(jnp.float32)
-    x = taps("embedding", blocks.add_positions(model, x, context))
-    fits = (cache.position[:, None] >= 0) & (context.slots < jnp.reshape(cache.limit, (-1, 1)))
-    x = jnp.where(mask[..., None], jnp.where(fits[..., None], x, jnp.nan), 0)
-
+    planned = plans(model.config, model.edits, captures)
+    x, context, tokens, layers, captured = _enter(model, source, cache, mask, positions, planned.get(None))
     last = _latest_real(mask)[:, -1] if last_only and mask.shape[1] > 1 else None
-    updated, captured, layer = [], taps.captured, _layer_again if model.remat else _layer
-    for index, (weights, cached) in enumerate(zip(model.layers, cache.layers, strict=True)):
+    updated, layer = [], _layer_again if model.remat else _layer
+    for index, (weights, cached) in enumerate(zip(model.layers, layers, strict=True)):
         plan = planned.get(index)
         only = last if index == len(model.layers) - 1 and plan is None else None
         x, cached, seen = layer(weights, x, cached, context, plan, plan and tokens, only)
@@ -142,9 +139,11 @@ def through_layers(
         captured |= {f"layers.{index}.{part}": value for part, value in seen.items()}
     if last is not None:
         x, tokens = x if x.shape[1] == 1 else select_tokens(x, last[:, None]), select_tokens(tokens, last[:, None])
-    return Passed(x, tokens, cache.extended(updated, source if source.ndim == 2 else None, context.slots), captured)
+    cache = cache and cache.extended(updated, source if source.ndim == 2 else None, context.slots)
+    return Passed(x, tokens, cache, captured)
 
 
+@jax.jit
 def through_head(model: Model, x: blocks.Hidden, tokens: Tokens, captures: Captures = ()) -> tuple[jax.Array, Any]:
     """The logits, with the model's edits, and what is captured from here on."""
     taps = Taps(plans(model.config, model.edits, captures).get(None), tokens)
@@ -185,6 +184,18 @@ def _unembed(model: Model, x: Float[Array, "... width"]) -> jax.Array:
     return blocks.head(model, flat, jnp.ones(flat.shape[:2], bool)).reshape(*x.shape[:-1], model.config.vocab_size)
 
 
+@jax.jit
+def _enter(model: Model, source: jax.Array, cache: Cache | None, mask: jax.Array, positions: Any, plan: Any) -> Any:
+    context = blocks.context(model, mask, cache, positions)
+    cache = cache or empty_cache(model, len(mask), context.layout, model.cache_dtype)
+    taps = Taps(plan, tokens := Tokens.at(context.slots))
+    x = blocks.embed(model, source) if source.ndim == 2 else source.astype(jnp.float32)
+    x = taps("embedding", blocks.add_positions(model, x, context))
+    fits = (cache.position[:, None] >= 0) & (context.slots < jnp.reshape(cache.limit, (-1, 1)))
+    x = jnp.where(mask[..., None], jnp.where(fits[..., None], x, jnp.nan), 0)
+    return x, context, tokens, cache.layers, taps.captured
+
+
 @jax.jit  # Layers of the same types are then traced once.
 def _layer(
     weights: Any, x: jax.Array, cached: Any, context: blocks.Context, plan: Plan | None, tokens: Any, only: Any
@@ -201,8 +212,7 @@ def _latest_real(mask: jax.Array) -> jax.Array:
     return jax.lax.cummax(jnp.where(mask, jnp.arange(mask.shape[1]), -1), axis=1)
 
 
-@functools.partial(jax.jit, static_argnames="logits")
-def _forward(
+def _layer_by_layer(
     model: Model,
     source: jax.Array,
     cache: Cache | None,
@@ -220,7 +230,10 @@ def _forward(
     if logits == "last" and reads_head:
         found = select_tokens(found, _latest_real(mask)[:, -1:])
     captured = in_order(model.config, passed.captured | captured)
-    return Output(None if logits == "none" else found, cache and passed.cache, captured)
+    return Output(None if logits == "none" else found, passed.cache, captured)
+
+
+_in_one_program = jax.jit(_layer_by_layer, static_argnames="logits")
 
 
 @jax.jit

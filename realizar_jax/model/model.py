@@ -12,10 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from realizar_jax import display
 from realizar_jax.errors import InputError
 from realizar_jax.model.config import Config
 from realizar_jax.model.editing import Edit, Edits, as_edits
 from realizar_jax.model.layers import Attention, Delta, Experts, Layer, Mlp
+from realizar_jax.model.summary import model_html, weight_rows
 from realizar_jax.ops.backends import AttentionKind, backend
 from realizar_jax.ops.options import Kernels, Options, Precision
 from realizar_jax.weights.packed import PackedArray, Weight, format_of, static
@@ -119,6 +121,13 @@ class Model:
             kernel = kernels and kernels.delta_kernel(config.delta_key_size, config.delta_value_size)
             served["delta"].add(kernel or "reference")
         return {operation: ", ".join(sorted(names)) for operation, names in sorted(served.items())}
+
+    def to_frame(self) -> Any:
+        """A DataFrame with each weight's type, shape and size."""
+        return display.data_frame(weight_rows(self.weights), "weight")
+
+    def _repr_html_(self) -> str:
+        return model_html(self.config, self.options, self.weights, self.edits)
 
     def __repr__(self) -> str:
         config, options, edits = self.config, self.options, "".join(f", {edit}" for edit in self.edits)

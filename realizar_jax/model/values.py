@@ -18,6 +18,11 @@ def under_jit() -> bool:
     return is_traced(jax.device_put(np.int32(0)))
 
 
+def refuse_tracing(name: str, instead: str, *arguments: Any) -> None:
+    if under_jit() or is_traced(*arguments):
+        raise InputError(f"{name} needs the host: under jit, use {instead}")
+
+
 def as_array(name: str, value: Any) -> Any:
     """Host values stay NumPy, so that a huge id is seen before it is cut to 32 bits."""
     if isinstance(value, jax.Array):
