@@ -10,6 +10,7 @@ import typer
 
 from realizar_jax.cli.answers import chat, run
 from realizar_jax.cli.bench import bench
+from realizar_jax.cli.compare import compare
 from realizar_jax.cli.convert import convert
 from realizar_jax.cli.info import info
 from realizar_jax.cli.output import note
@@ -19,7 +20,7 @@ from realizar_jax.errors import RealizarError
 NAME = "realizar-jax"
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (run, chat, info, convert, bench, perplexity):
+for command in (run, chat, info, convert, bench, perplexity, compare):
     app.command()(command)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from realizar_jax.errors import InputError
+from realizar_jax.formats.saved_logits import scored_positions
 from realizar_jax.model.values import as_count, is_traced, under_jit
 from realizar_jax.text.tokenizer import Tokenizer
 
@@ -78,9 +79,9 @@ def in_chunks(ids: np.ndarray, context: int, chunks: int | None, tokenizer: Toke
     return Corpus(rows, scored_positions(context), bos)
 
 
-def scored_positions(context: int) -> range:
-    """The second half, less the last position, which has no next token."""
-    return range(context // 2, context - 1)
+def spelling(ids: Any, tokenizer: Tokenizer | None) -> str | None:
+    """None with no tokenizer, or with one that lacks an id."""
+    return tokenizer.decode(ids) if tokenizer and max(ids) < tokenizer.vocab_size else None
 
 
 def mean_and_error(values: np.ndarray) -> tuple[float, float]:

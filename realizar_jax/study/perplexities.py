@@ -16,7 +16,7 @@ from realizar_jax.model.cache import Cache, init_cache
 from realizar_jax.model.forward import forward
 from realizar_jax.model.model import Model, check_model
 from realizar_jax.study.corpus import USUAL_CONTEXT, Corpus, as_ids, exp_of_mean, in_chunks
-from realizar_jax.study.setups import Setup, check_corpus, setup_of
+from realizar_jax.study.setups import Setup, prepared, setup_of
 from realizar_jax.text.tokenizer import Tokenizer
 
 TOKENS_AT_ONCE = 256
@@ -96,7 +96,7 @@ def perplexity(
     """
     check_model(model)
     corpus = in_chunks(as_ids(tokens, tokenizer), context, chunks, tokenizer)
-    check_corpus(model, corpus)
+    model = prepared(model, corpus)
     losses = np.empty((len(corpus.rows), len(corpus.scored)), np.float32)
     with progress("Scoring", len(losses)) as advance:
         for row, kept in zip(corpus.rows.astype(np.int32), losses, strict=True):

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from realizar_jax.model import inputs
+from realizar_jax.model.editing import framed
 from realizar_jax.model.model import Model
 from realizar_jax.study.corpus import Corpus
 from realizar_jax.weights.packed import format_of
@@ -31,8 +33,9 @@ def setup_of(model: Model, cache_dtype: DTypeLike | None, name: str | None = Non
     for weight in model.weights.values():
         if len(weight.shape) > 1:
             sizes[format_of(weight).name] += math.prod(weight.shape)
+    types = "/".join(kind for kind, _ in sizes.most_common())
     return Setup(
-        f"{name or model.config.family} ({'/'.join(kind for kind, _ in sizes.most_common())})",
+        f"{name or model.config.family} ({types}{', edited' * bool(model.edits)})",
         model.options.precision,
         jnp.dtype(model.cache_dtype if cache_dtype is None else cache_dtype).name,
         model.device.platform,
@@ -40,6 +43,8 @@ def setup_of(model: Model, cache_dtype: DTypeLike | None, name: str | None = Non
     )
 
 
-def check_corpus(model: Model, corpus: Corpus) -> None:
+def prepared(model: Model, corpus: Corpus) -> Model:
+    """A model that can read the corpus, and whose edits count from the end of a chunk and not of a piece of it."""
     inputs.check_ids(corpus.rows, np.ones(corpus.rows.shape, bool), model.config.vocab_size)
     inputs.check_positions(model.config, None, np.ones((1, corpus.context), bool), None)
+    return replace(model, edits=framed(model.edits, np.zeros(1), jnp.array([corpus.context], jnp.int32)))

@@ -1,0 +1,177 @@
+"""Telling a fault from rounding.
+
+A layer that is fed the reference's input inherits no error from the others. Within it, a site may differ by a few
+times its own rounding, and by a few times the errors that were seen at the sites that it reads. Rounding also points
+nowhere in particular, so a smaller error is a fault too if it is mostly a change of scale.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from realizar_jax.study.corpus import Corpus, spelling
+from realizar_jax.study.sides import ModelSide, Side
+from realizar_jax.study.tallies import SiteTally, beside
+from realizar_jax.text.tokenizer import Tokenizer
+from realizar_jax.weights.formats import FloatFormat
+from realizar_jax.weights.packed import Weight, format_of
+
+# The relative error that a precision, or a type of cache, adds to a site.
+_ROUNDING = {"fast": 2e-2, "int8": 2e-2, "bfloat16": 8e-3, "float16": 1e-3}
+_EXACT_ROUNDING = 4e-5
+_ANGLE_ROUNDING = 2e-8  # For each position: RoPE's angles are float32.
+
+# About twice the most that sound quantised files of trained models show.
+_MARGIN = 5.0
+_AMPLIFICATION = 6.0
+_OTHER_AMPLIFICATIONS = {"attention.heads": 15.0, "attention.q_rope": 1.5, "attention.k_rope": 1.5}
+_MOSTLY = 0.7
+
+# For each site, the sites in its layer that it reads, and the matrices that make it.
+_ATTENTION = ("attention.q", "attention.k", "attention.v", "attention.q_rope", "attention.k_rope", "attention.qkv")
+_SOURCES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "embedding": ((), ("embedding", "position_embedding")),
+    "input": ((), ()),
+    "attention.norm": (("input",), ()),
+    **{f"attention.{x}": (("attention.norm",), (f"attention.{x}",)) for x in "qkv"},
+    **{f"attention.{x}_norm": ((f"attention.{x}",), ()) for x in "qk"},
+    **{f"attention.{x}_rope": ((f"attention.{x}", f"attention.{x}_norm"), ()) for x in "qk"},
+    "attention.qkv": (("attention.norm",), ("delta.qkv",)),
+    "attention.heads": (_ATTENTION, ("attention.gate", "delta.gate", "delta.alpha", "delta.beta", "delta.conv")),
+    "attention.out": (("attention.heads",), ("attention.out", "delta.out")),
+    "middle": (("input", "attention.out"), ()),
+    "mlp.norm": (("middle",), ()),
+    **{f"mlp.{x}": (("mlp.norm",), (f"mlp.{x}",)) for x in ("gate", "up")},
+    "mlp.router": (("mlp.norm",), ("experts.router",)),
+    "mlp.choice": (("mlp.router",), ()),
+    "mlp.shares": (("mlp.router", "mlp.choice"), ()),
+    "mlp.hidden": (("mlp.norm", "mlp.gate", "mlp.up", "mlp.choice"), ("experts.gate", "experts.up")),
+    "mlp.shared_hidden": (("mlp.norm",), ("experts.shared_gate", "experts.shared_up")),
+    "mlp.out": (
+        ("mlp.hidden", "mlp.shares", "mlp.shared_hidden"),
+        ("mlp.down", "experts.down", "experts.shared_down", "experts.shared_router"),
+    ),
+    "output": (("middle", "attention.out", "mlp.out"), ()),
+    "final_norm": (("output",), ()),
+    "logits": (("final_norm",), ("head",)),
+}
+
+
+class SiteError(NamedTuple):
+    """Errors are relative to the reference's size. For `mlp.choice`, the square is the share of choices that differ."""
+
+    site: str
+    layer: int | None
+    part: str
+    accumulated: float
+    """With each side running on its own."""
+    alone: float
+    """With the candidate's layer reading the reference's input."""
+    limit: float
+    gain: float
+    """The factor by which the candidate holds the reference's values, in the layer alone."""
+    diverges: bool
+
+
+class Divergence(NamedTuple):
+    """The first site that is past its limit, and the first token that is past it there."""
+
+    site: str
+    error: float
+    limit: float
+    gain: float
+    chunk: int
+    position: int
+    token: int
+    text: str | None
+
+    def __str__(self) -> str:
+        token = f"id {self.token}" if self.text is None else repr(self.text)
+        found = f"error {self.error:.3g}, limit {self.limit:.3g}, gain {self.gain:.3g}"
+        place = f"position {self.position} of chunk {self.chunk} ({token})"
+        return f"{self.site}, from {place}: {found if math.isfinite(self.error) else 'not finite'}"
+
+
+def part_of(site: str) -> str:
+    return site.split(".", 2)[-1]
+
+
+def rounding(reference: Side, candidate: Side, sites: Sequence[str], context: int) -> dict[str, float]:
+    """The relative error that a sound candidate adds at each site."""
+    setups = reference.setup, candidate.setup
+    arithmetic = max(_ROUNDING.get(setup.precision, _EXACT_ROUNDING) for setup in setups)
+    further = dict.fromkeys(("attention.q_rope", "attention.k_rope"), context * _ANGLE_ROUNDING)
+    further["attention.heads"] = max(_ROUNDING.get(setup.cache_dtype or "", 0) for setup in setups)
+    expected, actual, found = _matrices(reference), _matrices(candidate), {}
+    for site in sites:
+        part = part_of(site)
+        names = [site.removesuffix(part) + name for name in _SOURCES[part][1]]
+        stored = [_stored_rounding(expected.get(name), actual[name]) for name in names if name in actual]
+        found[site] = math.hypot(arithmetic, further.get(part, 0), *stored)
+    return found
+
+
+def judged(
+    accumulated: SiteTally, alone: SiteTally, rounding: Mapping[str, float], tolerance: float | None
+) -> list[SiteError]:
+    sites, totals, gains = [], accumulated.errors, alone.gains
+    seen: dict[str, float] = {}
+    for site, error in alone.errors.items():
+        part, stretch = part_of(site), abs(gains[site] - 1)
+        if part == "input":
+            seen.clear()
+        own, incoming = rounding[site], max((seen.get(name, 0) for name in _SOURCES[part][0]), default=0)
+        limit = math.hypot(_MARGIN * own, _OTHER_AMPLIFICATIONS.get(part, _AMPLIFICATION) * incoming)
+        if tolerance is not None:
+            limit = tolerance
+        elif part == "mlp.choice":  # The share of near ties that swap grows with the router's error.
+            limit = _MARGIN * limit**0.5
+        elif stretch > _MOSTLY * error:
+            limit = math.hypot(own, incoming)
+        seen[part] = error if math.isfinite(error) else 0
+        layer = None if part == site else int(site.split(".")[1])
+        sites.append(SiteError(site, layer, part, totals[site], error, limit, gains[site], not error <= limit))
+    return sites
+
+
+def first(
+    sites: Sequence[SiteError], alone: SiteTally, corpus: Corpus, tokenizer: Tokenizer | None
+) -> Divergence | None:
+    if (site := next((site for site in sites if site.diverges), None)) is None:
+        return None
+    chunk, position = alone.first_token(site.site, site.limit if math.isfinite(site.alone) else math.inf)
+    token = int(corpus.rows[chunk, position])
+    text = spelling([token], tokenizer)
+    return Divergence(site.site, site.alone, site.limit, site.gain, chunk, position, token, text)
+
+
+def _matrices(side: Side) -> dict[str, Weight]:
+    return {**side.model.weights, "head": side.model.output_head} if isinstance(side, ModelSide) else {}
+
+
+def _stored_rounding(reference: Weight | None, candidate: Weight) -> float:
+    """The reference counts as the truth, so its type matters only beside a candidate that is quantised too."""
+    if reference is not None and _identical(reference, candidate):
+        return 0.0
+    if reference is None or isinstance(format_of(candidate), FloatFormat):
+        return _type_rounding(candidate)
+    return math.hypot(_type_rounding(reference), _type_rounding(candidate))
+
+
+def _type_rounding(weight: Weight) -> float:
+    """Each bit halves it, from about 9% for the types of 4.5 bits."""
+    if isinstance(format := format_of(weight), FloatFormat):
+        return float(jnp.finfo(format.dtype).eps) / 4
+    return 2 * 2 ** (-8 * format.block_bytes / format.block)
+
+
+def _identical(one: Any, other: Any) -> bool:
+    flatten: Any = jax.tree.flatten
+    (ours, layout), (theirs, other_layout) = flatten(one), flatten(other)
+    return layout == other_layout and all(a is b or _equal(a, beside(b, a)) for a, b in zip(ours, theirs, strict=True))
+
+
+_equal = jax.jit(jnp.array_equal)
