@@ -16,6 +16,7 @@ from realizar_jax.model.capture import Captures, Wanted, as_captures, by_site, i
 from realizar_jax.model.editing import Edits
 from realizar_jax.model.model import Model, check_model
 from realizar_jax.model.positions import Tokens
+from realizar_jax.model.remat import rematerialised
 from realizar_jax.model.taps import Plan, Taps, plans
 from realizar_jax.model.values import as_array, select_tokens
 
@@ -134,7 +135,7 @@ def through_layers(
     for index, (weights, cached) in enumerate(zip(model.layers, layers, strict=True)):
         plan = planned.get(index)
         only = last if index == len(model.layers) - 1 and plan is None else None
-        x, cached, seen = layer(weights, x, cached, context, plan, plan and tokens, only)
+        x, cached, seen = layer(x, weights, cached, context, plan, plan and tokens, only)
         updated.append(cached)
         captured |= {f"layers.{index}.{part}": value for part, value in seen.items()}
     if last is not None:
@@ -198,13 +199,13 @@ def _enter(model: Model, source: jax.Array, cache: Cache | None, mask: jax.Array
 
 @jax.jit  # Layers of the same types are then traced once.
 def _layer(
-    weights: Any, x: jax.Array, cached: Any, context: blocks.Context, plan: Plan | None, tokens: Any, only: Any
+    x: jax.Array, weights: Any, cached: Any, context: blocks.Context, plan: Plan | None, tokens: Any, only: Any
 ) -> tuple[jax.Array, Any, dict[str, Any]]:
     taps = Taps(plan, tokens)
     return *blocks.layer(weights, x, cached, context, taps, only=only), taps.captured
 
 
-_layer_again = jax.jit(jax.checkpoint(_layer))
+_layer_again = jax.jit(rematerialised(_layer))
 
 
 def _latest_real(mask: jax.Array) -> jax.Array:

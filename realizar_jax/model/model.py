@@ -20,8 +20,7 @@ from realizar_jax.model.layers import Attention, Delta, Experts, Layer, Mlp
 from realizar_jax.model.summary import model_html, weight_rows
 from realizar_jax.ops.backends import AttentionKind, backend
 from realizar_jax.ops.options import Kernels, Options, Precision
-from realizar_jax.weights.packed import PackedArray, Weight, format_of, static
-from realizar_jax.weights.rearranged import RearrangedArray
+from realizar_jax.weights.packed import PackedArray, Weight, format_of, static, unwrapped
 
 
 @jax.tree_util.register_dataclass
@@ -109,8 +108,7 @@ class Model:
         served: dict[str, set[str]] = defaultdict(set)
         for name, weight in {**self.weights, "head": self.output_head}.items():
             if len(weight.shape) > 1 and not name.endswith(("embedding", "conv")):
-                stored = weight.data if isinstance(weight, RearrangedArray) else weight
-                kernel = kernels and kernels.matmul_kernel(stored, self.options, rows)
+                kernel = kernels and kernels.matmul_kernel(unwrapped(weight), self.options, rows)
                 served[format_of(weight).name].add(kernel or "reference")
         config = self.config
         pairs = 0 if config.rope_base is None else config.rope_pairs

@@ -67,7 +67,8 @@ def test_a_layer_is_its_input_and_contributions_and_reading_changes_no_bit(twins
         part = {name.split(".", 2)[2]: value for name, value in found.items() if name.startswith(f"layers.{layer}.")}
         np.testing.assert_array_equal(part["input"], before)
         assert relative_error(part["input"] + part["attention.out"], part["middle"]) < 1e-6
-        assert relative_error(part["middle"] + part["mlp.out"], before := part["output"]) < 1e-6
+        assert relative_error(part["middle"] + part["mlp.out"], part["output"]) < 1e-6
+        before = part["output"]
     np.testing.assert_array_equal(rj.unembed(model, before)[MASK], output.logits[MASK])
 
 

@@ -89,7 +89,7 @@ def test_experts_and_deltanet_have_gradients_that_are_zero_on_padding(twins):
 
 
 def test_remat_holds_less_than_half_the_memory():
-    model = rj.random_model(dataclasses.replace(rj.random_model("tiny").config, layers=12))
+    model = rj.random_model(dataclasses.replace(rj.random_model("tiny").config, layers=8))
 
     def scratch(model):
         def loss(vector, model):
