@@ -20,6 +20,10 @@ ROOT = Path(__file__).parents[1]
         "docs/caches.md",
         "docs/families.md",
         "docs/saving.md",
+        "docs/sites.md",
+        "docs/comparing.md",
+        "docs/training.md",
+        "docs/evaluation.md",
     ],
 )
 def test_examples_run(page, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """A progress bar that appears only once the work has proved long."""
 
+import importlib.util
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ DELAY_SECONDS = 1.0
 
 @contextmanager
 def progress(title: str, total: int, *, hidden: bool = False) -> Iterator[Callable[[int], None]]:
-    """Yields a function to call with each amount of work done. Draws in a terminal or a notebook, never in a log."""
+    """Yields a function to call with each amount of work done. Draws in a terminal, or a notebook with ipywidgets."""
     started, done, bar = time.monotonic(), 0, None
 
     def advance(count: int) -> None:
@@ -31,7 +32,7 @@ def _bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
     from rich.progress import BarColumn, Progress, TaskProgressColumn
 
     console = Console(file=sys.stderr)
-    hidden = not (console.is_terminal or console.is_jupyter)
+    hidden = not (importlib.util.find_spec("ipywidgets") if console.is_jupyter else console.is_terminal)
     columns = (title, BarColumn(), TaskProgressColumn())
     with Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=hidden) as bar:
         task = bar.add_task(title, total=total)

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -64,3 +66,11 @@ def test_a_missing_device_is_refused(name, cause):
 def test_weights_cannot_be_assigned(model):
     with pytest.raises(TypeError):
         model.weights["final_norm"] = np.ones(256)
+
+
+def test_a_model_shows_as_tables_in_which_its_metadata_stays_text():
+    config = dataclasses.replace(rj.random_model("tiny").config, family="<script>alert(1)</script>")
+    model = dataclasses.replace(rj.random_model("tiny", weights="Q8_0"), config=config)
+    page, frame = model._repr_html_(), model.to_frame()
+    assert "<script" not in page and "&lt;script&gt;" in page and "layers.*.mlp.down" in page
+    assert frame.loc["layers.1.mlp.down"].tolist() == ["Q8_0", (256, 512), 256 * 512, 256 * 512 * 34 // 32]
