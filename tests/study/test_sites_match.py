@@ -1,5 +1,8 @@
 """Every site of every family against what transformers computes at the same point."""
 
+import functools
+
+import jax
 import numpy as np
 import pytest
 
@@ -9,6 +12,10 @@ from tests.tiny_models import VARIANTS, gguf_contents, relative_error, tiny_mode
 
 # Longer than every window. LongRoPE's short divisors reach this far, and transformers' cache cannot outlive them.
 TOKENS, PREFILL = np.random.default_rng(0).integers(0, 96, (2, 32)), 28
+# Each of these programs runs a few times on a tiny model, so optimising its machine code would take most of the time.
+capture_all = jax.jit(
+    functools.partial(rj.forward, capture="*"), compiler_options={"xla_backend_optimization_level": 0}
+)
 
 
 def assert_sites_match(model, reference, tokens=TOKENS):
@@ -23,12 +30,12 @@ def assert_sites_match(model, reference, tokens=TOKENS):
             assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype), name
             assert relative_error(found, wanted) < 1e-4, name
 
-    check(rj.forward(model, tokens, capture="*").captured, run(reference, tokens, names), slice(None))
+    check(capture_all(model, tokens).captured, run(reference, tokens, names), slice(None))
     if tokens is TOKENS:
         expected = run(reference, tokens, names, stepwise_from=PREFILL)
         cache = rj.init_cache(model, *tokens.shape)
         for position in range(tokens.shape[1]):
-            out = rj.forward(model, tokens[:, position : position + 1], cache, capture="*")
+            out = capture_all(model, tokens[:, position : position + 1], cache)
             check(out.captured, expected, slice(position, position + 1))
             cache = out.cache
 
