@@ -37,7 +37,9 @@ def batches(path: Path, rounds: int) -> Rows:
                     rates[json.loads(line)["pl"], flash].append(json.loads(line)["speed_tg"])
     medians = {key: statistics.median(values) for key, values in rates.items()}
     pairs = {count: (medians[count, "ours"], max(medians[count, "on"], medians[count, "off"])) for count in SEQUENCES}
-    return [_row(f"Total decode of {count}, tokens/s", *pair, "llama-batched-bench") for count, pair in pairs.items()]
+    return [
+        ratio_row(f"Total decode of {count}, tokens/s", *pair, "llama-batched-bench") for count, pair in pairs.items()
+    ]
 
 
 def many_prompts(count: int, sizes: Sequence[int]) -> Rows:
@@ -47,20 +49,20 @@ def many_prompts(count: int, sizes: Sequence[int]) -> Rows:
     ours = work("many_prompts", smollm2_gguf("Q8_0"), count)
     theirs = {size: work("many_prompts_in_transformers", folder, count, dtype, size) for size in sizes}
     return [
-        _row(f"{count} prompts, tokens/s", ours, rate, f"transformers, {dtype}, batches of {size}")
+        ratio_row(f"{count} prompts, tokens/s", ours, rate, f"transformers, {dtype}, batches of {size}")
         for size, rate in theirs.items()
     ]
 
 
 def long_cache(path: Path, rounds: int) -> Rows:
     long, short = work("long_cache", path, 3 * rounds)
-    return [_row(f"{path.stem}: decode in a cache of 32,768, tokens/s", long, short, "a cache of 256")]
+    return [ratio_row(f"{path.stem}: decode in a cache of 32,768, tokens/s", long, short, "a cache of 256")]
 
 
 def long_prompt(path: Path) -> Rows:
     grown, total = work("long_prompt", path, 8192)
     return [
-        _row(
+        ratio_row(
             "Prefill of 8,192: MB beyond weights and cache, less what was held before",
             grown / 1e6,
             total / 1e6,
@@ -71,10 +73,10 @@ def long_prompt(path: Path) -> Rows:
 
 def drafts(rounds: int) -> Rows:
     found = work("drafts", smollm2_gguf("Q8_0"), 3 * rounds)
-    return [_row(f"Lookup, {task}, tokens/s", *rates, "no draft") for task, rates in found.items()]
+    return [ratio_row(f"Lookup, {task}, tokens/s", *rates, "no draft") for task, rates in found.items()]
 
 
-def _row(case: str, ours: float, other: float, against: str) -> dict[str, str]:
+def ratio_row(case: str, ours: float, other: float, against: str) -> dict[str, str]:
     row = {
         "Case": case,
         "Ours": f"{ours:.1f}",
