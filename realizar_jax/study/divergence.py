@@ -2,7 +2,8 @@
 
 A layer that is fed the reference's input inherits no error from the others. Within it, a site may differ by a few
 times its own rounding, and by a few times the errors that were seen at the sites that it reads. Rounding also points
-nowhere in particular, so a smaller error is a fault too if it is mostly a change of scale.
+nowhere in particular, so a smaller error is a fault too if it is mostly a change of scale. Biases and norms are never
+quantised, so where those are known to differ, any error is a fault.
 """
 
 import math
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from realizar_jax.study.corpus import Corpus, spelling
 from realizar_jax.study.sides import ModelSide, Side
@@ -30,20 +32,20 @@ _AMPLIFICATION = 6.0
 _OTHER_AMPLIFICATIONS = {"attention.heads": 15.0, "attention.q_rope": 1.5, "attention.k_rope": 1.5}
 _MOSTLY = 0.7
 
-# For each site, the sites in its layer that it reads, and the matrices that make it.
+# For each site, the sites in its layer that it reads, and the weights that make it, biases aside.
 _ATTENTION = ("attention.q", "attention.k", "attention.v", "attention.q_rope", "attention.k_rope", "attention.qkv")
 _SOURCES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "embedding": ((), ("embedding", "position_embedding")),
     "input": ((), ()),
-    "attention.norm": (("input",), ()),
+    "attention.norm": (("input",), ("attention.norm", "delta.norm")),
     **{f"attention.{x}": (("attention.norm",), (f"attention.{x}",)) for x in "qkv"},
-    **{f"attention.{x}_norm": ((f"attention.{x}",), ()) for x in "qk"},
+    **{f"attention.{x}_norm": ((f"attention.{x}",), (f"attention.{x}_norm",)) for x in "qk"},
     **{f"attention.{x}_rope": ((f"attention.{x}", f"attention.{x}_norm"), ()) for x in "qk"},
     "attention.qkv": (("attention.norm",), ("delta.qkv",)),
     "attention.heads": (_ATTENTION, ("attention.gate", "delta.gate", "delta.alpha", "delta.beta", "delta.conv")),
-    "attention.out": (("attention.heads",), ("attention.out", "delta.out")),
+    "attention.out": (("attention.heads",), ("attention.out", "attention.post_norm", "delta.out")),
     "middle": (("input", "attention.out"), ()),
-    "mlp.norm": (("middle",), ()),
+    "mlp.norm": (("middle",), ("mlp.norm", "experts.norm")),
     **{f"mlp.{x}": (("mlp.norm",), (f"mlp.{x}",)) for x in ("gate", "up")},
     "mlp.router": (("mlp.norm",), ("experts.router",)),
     "mlp.choice": (("mlp.router",), ()),
@@ -52,10 +54,10 @@ _SOURCES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "mlp.shared_hidden": (("mlp.norm",), ("experts.shared_gate", "experts.shared_up")),
     "mlp.out": (
         ("mlp.hidden", "mlp.shares", "mlp.shared_hidden"),
-        ("mlp.down", "experts.down", "experts.shared_down", "experts.shared_router"),
+        ("mlp.down", "mlp.post_norm", "experts.down", "experts.shared_down", "experts.shared_router"),
     ),
     "output": (("middle", "attention.out", "mlp.out"), ()),
-    "final_norm": (("output",), ()),
+    "final_norm": (("output",), ("final_norm",)),
     "logits": (("final_norm",), ("head",)),
 }
 
@@ -100,17 +102,19 @@ def part_of(site: str) -> str:
 
 
 def rounding(reference: Side, candidate: Side, sites: Sequence[str], context: int) -> dict[str, float]:
-    """The relative error that a sound candidate adds at each site."""
+    """The relative error that a sound candidate adds at each site. It is zero where it cannot be sound."""
     setups = reference.setup, candidate.setup
     arithmetic = max(_ROUNDING.get(setup.precision, _EXACT_ROUNDING) for setup in setups)
     further = dict.fromkeys(("attention.q_rope", "attention.k_rope"), context * _ANGLE_ROUNDING)
     further["attention.heads"] = max(_ROUNDING.get(setup.cache_dtype or "", 0) for setup in setups)
-    expected, actual, found = _matrices(reference), _matrices(candidate), {}
+    expected, actual, found = _weights(reference), _weights(candidate), {}
     for site in sites:
         part = part_of(site)
         names = [site.removesuffix(part) + name for name in _SOURCES[part][1]]
         stored = [_stored_rounding(expected.get(name), actual[name]) for name in names if name in actual]
-        found[site] = math.hypot(arithmetic, further.get(part, 0), *stored)
+        vectors = [(expected.get(name), actual.get(name)) for base in names for name in (base, f"{base}_bias")]
+        unsound = expected and actual and any(_vectors_differ(*pair) for pair in vectors)
+        found[site] = 0.0 if unsound else math.hypot(arithmetic, further.get(part, 0), *stored)
     return found
 
 
@@ -127,6 +131,8 @@ def judged(
         limit = math.hypot(_MARGIN * own, _OTHER_AMPLIFICATIONS.get(part, _AMPLIFICATION) * incoming)
         if tolerance is not None:
             limit = tolerance
+        elif not own:
+            limit = 0.0
         elif part == "mlp.choice":  # The share of near ties that swap grows with the router's error.
             limit = _MARGIN * limit**0.5
         elif stretch > _MOSTLY * error:
@@ -148,8 +154,16 @@ def first(
     return Divergence(site.site, site.alone, site.limit, site.gain, chunk, position, token, text)
 
 
-def _matrices(side: Side) -> dict[str, Weight]:
+def _weights(side: Side) -> dict[str, Weight]:
     return {**side.model.weights, "head": side.model.output_head} if isinstance(side, ModelSide) else {}
+
+
+def _vectors_differ(*pair: Weight | None) -> bool:
+    """By more than storing them in bfloat16 would do. One that is absent counts as zeros."""
+    if any(weight is not None and len(weight.shape) > 1 for weight in pair):
+        return False
+    one, other = (np.asarray(0.0 if weight is None else weight) for weight in pair)
+    return bool(np.linalg.norm(one - other) > _ROUNDING["bfloat16"] * np.linalg.norm(one))
 
 
 def _stored_rounding(reference: Weight | None, candidate: Weight) -> float:

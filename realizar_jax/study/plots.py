@@ -47,7 +47,9 @@ def _line(axes: Any, x: Any, y: Any, **style: Any) -> None:
 def _by_layer(axes: Any, outputs: Sequence[SiteError]) -> None:
     for kind in ("accumulated", "alone"):
         _line(axes, [site.layer for site in outputs], [getattr(site, kind) for site in outputs], label=kind)
-    axes.set(title="Error of each layer's output", xlabel="layer", ylabel="relative error", xlim=(-1, len(outputs)))
+    axes.set(
+        title="Error of each layer's output", xlabel="layer", ylabel="relative error", xlim=(-0.5, len(outputs) - 0.5)
+    )
     axes.locator_params("x", integer=True)
     axes.legend()
 
@@ -65,6 +67,6 @@ def _by_site(axes: Any, sites: Sequence[SiteError], first: Divergence | None) ->
     for site in sites:
         if first and site.site == first.site:
             axes.plot(site.layer, parts.index(site.part), "o", color="red", markersize=14, fillstyle="none", mew=2)
-    axes.set(title="Error of each site, layer alone" + " (first divergence ringed)" * bool(axes.lines), xlabel="layer")
+    axes.set(title="Error of each site, alone" + " (ring: first divergence)" * bool(axes.lines), xlabel="layer")
     axes.set_yticks(range(len(parts)), parts, fontsize=8)
     axes.locator_params("x", integer=True)

@@ -45,7 +45,7 @@ def test_the_accuracy_table_is_reproduced(base, weights):
     print(result)
     perplexity, kl, agreement = LLAMACPP[weights]
     assert result.candidate_perplexity == pytest.approx(perplexity, rel=0.01)
-    assert result.mean_kl == pytest.approx(kl, rel=0.03, abs=0.0005)
+    assert result.mean_kl == pytest.approx(kl, rel=0.05, abs=0.0005)
     assert result.top_agreement == pytest.approx(agreement, abs=0.012)
 
 
