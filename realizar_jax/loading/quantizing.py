@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from realizar_jax.errors import InputError
 from realizar_jax.loading.recipes import Recipe, chosen_types, gguf_places, matching
-from realizar_jax.loading.weights import Weights, upload, weights_of
+from realizar_jax.loading.weights import Weights, upload, weights_under_edits
 from realizar_jax.model.model import Model, check_model
 from realizar_jax.weights.host import Form
 from realizar_jax.weights.packed import Weight, as_float32
@@ -27,7 +27,7 @@ def quantize(model: Model, recipe: Recipe) -> Model:
             names to types, of which the first that matches counts, or a function of the name and the shape. Matrices
             that a rule leaves out keep their type. In a list of these, the first that speaks of a matrix counts.
     """
-    before = weights_of(model)
+    before = weights_under_edits(model)
     after = retyped(before, recipe)
     changed = [name for name in model.weights if after.form(name) != before.form(name)]
     return model.with_weights(upload(after, changed, model.device, "Quantising"))

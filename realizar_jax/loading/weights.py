@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import jax
@@ -61,6 +61,8 @@ def upload(weights: Weights, names: Iterable[str], device: jax.Device, title: st
 
 def weights_of(model: Model) -> Weights:
     check_model(model)
+    if model.edits:
+        raise InputError("the model has edits, which no file can hold: save the model that they were added to")
     if any(isinstance(weight, LoraArray) for weight in model.weights.values()):
         raise InputError(
             "the model has an adapter attached: use lora.merge on the model without it, or lora.save for the adapter"
@@ -69,6 +71,12 @@ def weights_of(model: Model) -> Weights:
         raise InputError("quantising and saving run on the host, so not under jit, vmap or grad")
     named = model.weights
     return Weights(model.config, lambda name: _form(named[name]), lambda name: _download(named[name]))
+
+
+def weights_under_edits(model: Model) -> Weights:
+    """For a change of weights that keeps the edits."""
+    check_model(model)
+    return weights_of(replace(model, edits=()))
 
 
 def _form(weight: Weight) -> Form:

@@ -17,6 +17,7 @@ from realizar_jax.ops.options import EXACT_REFERENCE, Options
 from realizar_jax.weights.packed import static
 
 _TOKEN_FIELDS = ("q", "k", "v", "slots", "cos", "sin", "sink_cos", "sink_sin")
+_SHARED_WITH_MIX = ("cos", "sin", "scale", "cap", "window", "options")
 # The keys that the definition takes at a time. A loop within a decode step is dear on a GPU, so there it takes more.
 _KEYS_FOR_A_PROMPT, _KEYS_FOR_A_TOKEN = 512, 2048
 
@@ -233,23 +234,23 @@ def _absorb(
 
 
 def _mix(call: Mix) -> jax.Array:
-    given: dict[str, Any] = {name: getattr(call, name) for name in ("q", "keys", "values", "slots", "cap", "window")}
-    unused: dict[str, Any] = dict.fromkeys(("k", "v", "cos", "sin"))
-    return _mixed(Attend(**given, **unused, scale=1.0, differentiable=True, options=EXACT_REFERENCE))
+    given: dict[str, Any] = {name: getattr(call, name) for name in ("q", "keys", "values", "slots", *_SHARED_WITH_MIX)}
+    given |= dict.fromkeys(("k", "v"))  # They are in the cache already.
+    return _mixed(Attend(**given, differentiable=True))
 
 
 def _derivative(call: Attend, moved: Attend) -> tuple[Arrays, Arrays] | None:
-    """The norms, the rotation and the cache update are left to XLA, and the rest is one linear operation."""
-    if call.ring:
+    """The norms and the cache update are left to XLA, and the rest is one linear operation."""
+    if call.ring or moved.cos is not None or moved.sin is not None:
         return None
 
     def before_scores(call: Attend) -> tuple[Arrays, jax.Array]:
         call = _prepared(call.exact())
-        return (rope(call.q, call.cos, call.sin) * call.scale, call.keys, call.values), call.slots
+        return (call.q, call.keys, call.values), call.slots
 
     ((q, keys, values), slots), (slopes, _) = jvp_where_moved(before_scores, call, moved)
-    static_fields: dict[str, Any] = {"cap": call.cap, "window": call.window, "options": call.options}
-    mix = Mix(q=q, keys=keys, values=values, slots=slots, slopes=slopes, definition=_mix, **static_fields)
+    shared = {name: getattr(call, name) for name in _SHARED_WITH_MIX}
+    mix = Mix(q=q, keys=keys, values=values, slots=slots, slopes=slopes, definition=_mix, **shared)
     return _attend(call), (*attend_forward(mix), *slopes[1:])
 
 

@@ -15,9 +15,9 @@ from realizar_jax.weights.packed import static
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Mix:
-    """Attention once the queries are turned and the tokens stored, in a cache that is no ring. See `Attend`."""
+    """Attention once the queries are normed and the tokens stored, in a cache that is no ring. See `Attend`."""
 
-    row_fields: ClassVar[tuple[str, ...]] = ("q", "keys", "values", "slots", "slopes")
+    row_fields: ClassVar[tuple[str, ...]] = ("q", "keys", "values", "slots", "cos", "sin", "slopes")
     cache_fields: ClassVar[tuple[str, ...]] = ()
 
     q: Float32[Array, "batch tokens heads size"]
@@ -25,9 +25,12 @@ class Mix:
     values: Float32[Array, "batch kv_heads length size"]
     slots: Int32[Array, "batch tokens"]
     """Within the cache, or negative."""
+    cos: Float32[Array, "batch tokens pairs"] | None
+    sin: Float32[Array, "batch tokens pairs"] | None
     slopes: Arrays
     """Going forward, the tangents of `q`, `keys` and `values`. Going back, the cotangent of the result."""
     definition: Callable[["Mix"], jax.Array] = static()
+    scale: float = static()
     cap: float | None = static()
     window: int | None = static()
     options: Options = static()

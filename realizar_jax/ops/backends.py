@@ -26,7 +26,7 @@ class AttentionKind(NamedTuple):
 class Backend(Protocol):
     """A module with a function for each operation. Each falls back on the definition for what it cannot serve.
 
-    It may also have `project_back` and `attend_back`, for reverse mode.
+    It may also have `project_back`, `attend_back` and `settle`, for reverse mode.
     """
 
     def project(self, call: Any) -> Any: ...

@@ -36,6 +36,18 @@ class Call(Protocol):
         """The same call with no rounding, which is the function that gets differentiated."""
 
 
+class PlainCall:
+    """A call that has no cache, rounds nothing and is only made with arrays that fit."""
+
+    cache_fields: ClassVar[tuple[str, ...]] = ()
+
+    def checked(self) -> Self:
+        return self
+
+    def exact(self) -> Self:
+        return self
+
+
 CallT = TypeVar("CallT", bound=Call)
 
 

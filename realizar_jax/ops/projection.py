@@ -11,11 +11,13 @@ from jaxtyping import Array, Bool, Float32, Int32
 
 from realizar_jax.errors import InputError
 from realizar_jax.ops.experts import matmul_chosen
+from realizar_jax.ops.low_rank import updates
 from realizar_jax.ops.norm import layer_norm, rms_norm
 from realizar_jax.ops.operation import Arrays, Operation, conform, jvp_where_moved
 from realizar_jax.ops.options import ACTIVATION_GROUP, EXACT_REFERENCE, Options, Rounding
 from realizar_jax.ops.projection_back import ProjectBack, project_back_unfused
-from realizar_jax.weights.lora import LoraArray, updates
+from realizar_jax.ops.settling import with_settled_derivative
+from realizar_jax.weights.lora import LoraArray
 from realizar_jax.weights.packed import PackedArray, Weight, as_float32, format_of, static, tied_to
 from realizar_jax.weights.rearranged import RearrangedArray
 
@@ -175,7 +177,7 @@ def _bare_products(call: Project) -> Arrays:
 
 
 # Reverse mode keeps what goes into these, and none of the steps within them.
-_normed, _finished = (jax.checkpoint(function, prevent_cse=False) for function in (normed, finished))
+_normed, _finished = jax.checkpoint(normed), jax.checkpoint(finished)
 
 
 def _derivative(call: Project, moved: Project) -> tuple[Arrays, Arrays] | None:
@@ -228,6 +230,8 @@ def project(call: Project) -> Arrays:
     first = call.weights[0]
     if any(isinstance(weight, LoraArray) for weight in call.weights):
         return _project_adapted(call.checked())
+    if call.residual is not None:
+        call = replace(call, residual=with_settled_derivative(call.residual, call.options))
     if not any(isinstance(weight, RearrangedArray) for weight in call.weights):
         return _project(call)
     if isinstance(first, RearrangedArray) and len(call.weights) == 1 and call.norm is None:
@@ -236,11 +240,15 @@ def project(call: Project) -> Arrays:
 
 
 def _project_adapted(call: Project) -> Arrays:
-    """The base matrices share one call, and the updates that read the same input share their first product."""
+    """The base matrices still share one call."""
     adapted = {index: weight for index, weight in enumerate(call.weights) if isinstance(weight, LoraArray)}
     call = replace(call, x=_normed(call), norm=None, norm_bias=None)
     bases = tuple(adapted[index].data if index in adapted else weight for index, weight in enumerate(call.weights))
-    products = list(_bare_products(replace(call, weights=bases)))
-    for index, update in zip(adapted, updates(call.x, [weight.factors for weight in adapted.values()]), strict=True):
+    added = updates(call.x, [weight.factors for weight in adapted.values()], call.options)
+    call = replace(call, weights=bases)
+    if len(bases) == 1 and call.activation is None:
+        return project(replace(call, residual=added[0] if call.residual is None else call.residual + added[0]))
+    products = list(_bare_products(call))
+    for index, update in zip(adapted, added, strict=True):
         products[index] += update
     return _finished(call, products)

@@ -1,7 +1,5 @@
 """A matrix with a low-rank update beside it."""
 
-import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import jax
@@ -28,17 +26,6 @@ class Factors:
 
     def update(self, rows: Int32[Array, " count"] | slice = slice(None)) -> Float32[Array, "outputs inputs"]:
         return self.scale * jnp.matmul(jnp.asarray(self.b)[rows], self.a, precision="highest")
-
-
-def updates(x: Float32[Array, "... inputs"], all_factors: Sequence[Factors]) -> list[jax.Array]:
-    """`x @ update.T` for each, with no update ever made whole."""
-    stacked = jnp.concatenate([factors.a for factors in all_factors])
-    narrow = jnp.matmul(x.reshape(-1, x.shape[-1]), stacked.T, precision="highest")
-    parts = jnp.split(narrow, list(itertools.accumulate(factors.rank for factors in all_factors[:-1])), -1)
-    return [
-        jnp.matmul(factors.scale * part, factors.b.T, precision="highest").reshape(*x.shape[:-1], len(factors.b))
-        for factors, part in zip(all_factors, parts, strict=True)
-    ]
 
 
 @jax.tree_util.register_dataclass

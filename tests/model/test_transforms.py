@@ -103,3 +103,19 @@ def test_jaxs_debugging_switches(model):
     broken = model.with_weights({"layers.1.mlp.norm": np.full(64, np.inf)})
     with jax.debug_nans(True), pytest.raises(FloatingPointError):
         rj.forward(broken, TOKENS)
+
+
+def test_second_derivatives_match_torch(saved):
+    """Forward over reverse, and reverse over reverse."""
+    model = rj.load(saved[0], precision="exact")
+    embeddings = torch.tensor(EMBEDDINGS, requires_grad=True)
+    total = (saved[1](inputs_embeds=embeddings).logits * torch.tensor(PROBE)).sum()
+    (gradient,) = torch.autograd.grad(total, embeddings, create_graph=True)
+    (expected,) = torch.autograd.grad((gradient * torch.tensor(DIRECTION)).sum(), embeddings)
+
+    @jax.jit
+    def both(model, x):
+        gradient = jax.grad(lambda x: probed(model, x))
+        return jax.jvp(gradient, [x], [DIRECTION])[1], jax.grad(lambda x: (gradient(x) * DIRECTION).sum())(x)
+
+    assert relative_error(both(model, EMBEDDINGS), 2 * [expected.numpy()]) < 1e-4

@@ -9,7 +9,7 @@ import numpy as np
 from realizar_jax.errors import InputError
 from realizar_jax.loading.lora.adapter import Adapter, check_adapter, untied_for
 from realizar_jax.loading.quantizing import retyped
-from realizar_jax.loading.weights import Weights, upload, weights_of
+from realizar_jax.loading.weights import Weights, upload, weights_under_edits
 from realizar_jax.model.model import Model, check_model
 from realizar_jax.model.values import is_traced
 from realizar_jax.weights.host import Form, HostWeight
@@ -31,7 +31,7 @@ def merge(model: Model, adapter: Adapter, *, weights: str | None = None) -> Mode
     if is_traced(model, adapter):
         raise InputError("merging runs on the host, so not under jit, vmap or grad: use lora.attach there")
     model, factors = untied_for(model, adapter.factors), adapter.factors
-    base, squares = weights_of(model), {"update": 0.0, "rounding": 0.0}
+    base, squares = weights_under_edits(model), {"update": 0.0, "rounding": 0.0}
 
     @functools.lru_cache(maxsize=1)
     def exact(name: str) -> HostWeight:

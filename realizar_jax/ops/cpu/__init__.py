@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 import jax
+from llvmlite import ir
 
 from realizar_jax.ops.attention import Attend, attend_unfused
 from realizar_jax.ops.attention_back import Mix, attend_back_unfused
@@ -13,14 +14,16 @@ from realizar_jax.ops.backends import AttentionKind
 from realizar_jax.ops.cpu.attention import HEAD_SIZES, attend_blocks
 from realizar_jax.ops.cpu.attention_back import attend_back_blocks
 from realizar_jax.ops.cpu.delta import STATE_SIZES, recur_by_token
-from realizar_jax.ops.cpu.library import instruction_set
+from realizar_jax.ops.cpu.library import instruction_set, register
 from realizar_jax.ops.cpu.projection import project_panels
 from realizar_jax.ops.cpu.projection_back import project_back_panels
+from realizar_jax.ops.cpu.xla_abi import Handler
 from realizar_jax.ops.delta import Recur, recur_in_chunks
 from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.options import Options, Rounding
 from realizar_jax.ops.projection import Project, project_apart, project_unfused
 from realizar_jax.ops.projection_back import ProjectBack, project_back_unfused
+from realizar_jax.ops.settling import Settle
 from realizar_jax.weights.packed import Weight, format_of
 from realizar_jax.weights.panels import PANEL_ROWS, PanelArray
 
@@ -86,3 +89,14 @@ def recur(call: Recur) -> Arrays:
     if isa and delta_kernel(*call.state.shape[2:]):
         return recur_by_token(call, isa)
     return recur_in_chunks(call)
+
+
+def settle(call: Settle) -> Arrays:
+    if (isa := instruction_set()) is None:
+        return (call.x,)
+    same = jax.ShapeDtypeStruct(call.x.shape, call.x.dtype)
+    return (jax.ffi.ffi_call(register(write_nothing, isa), same, input_output_aliases={0: 0})(call.x),)
+
+
+def write_nothing(module: ir.Module, name: str, isa: object) -> None:
+    Handler(module, name).succeed()

@@ -50,7 +50,7 @@ class _Variant:
         return self.tile * min(32, _QUERY_BYTES // (4 * self.size * self.tile))
 
 
-_Turn = tuple[Value, Value] | None
+Turn = tuple[Value, Value] | None
 """Tables of cosines and sines."""
 
 
@@ -60,8 +60,8 @@ class _Buffers(NamedTuple):
     v: Value
     slots: Value
     scale: Value
-    turn: _Turn
-    sink_turn: _Turn
+    turn: Turn
+    sink_turn: Turn
     q_norm: Value | None
     k_norm: Value | None
     mixed: Value
@@ -136,7 +136,7 @@ def _normed(head: Value, size: int, norm: Value | None, epsilon: float | None) -
     return x * maths.inverse_rms(x * x, x.code.value(size), epsilon) * norm.load(F32, size)
 
 
-def _rotated(x: Value, turn: _Turn, pairs: int, token: Value) -> Value:
+def rotated(x: Value, turn: Turn, pairs: int, token: Value) -> Value:
     if turn is None:
         return x
     size = x.lanes
@@ -155,7 +155,7 @@ def _store_token(buffers: _Buffers, variant: _Variant, token: Value) -> None:
         source = 4 * size * (token * buffers.kv_heads + head)
         place = (token // buffers.tokens * buffers.kv_heads + head) * buffers.length + _place(buffers, variant, slot)
         key = _normed(buffers.k + source, size, buffers.k_norm, variant.k_epsilon)
-        buffers.keys.at(place).store(_rotated(key, buffers.turn, variant.pairs, token))
+        buffers.keys.at(place).store(rotated(key, buffers.turn, variant.pairs, token))
         buffers.values.at(place).store((buffers.v + source).load(F32, size))
 
 
@@ -257,7 +257,7 @@ class _Task:
                 with is_real:
                     query = _normed(buffers.q + offset, size, buffers.q_norm, variant.q_epsilon)
                     for table, turn in tables.items():
-                        table[count.value].store(_rotated(query, turn, variant.pairs, token) * buffers.scale)
+                        table[count.value].store(rotated(query, turn, variant.pairs, token) * buffers.scale)
                     begin(count.value, slot)
                     self.offsets[count.value].store(offset)
                     count.value += 1

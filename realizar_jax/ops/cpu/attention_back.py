@@ -5,7 +5,7 @@ the keys that they see, so that the softmax needs no sum across lanes and nothin
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from llvmlite import ir
 
 from realizar_jax.ops.attention_back import Mix
 from realizar_jax.ops.cpu import library, maths
+from realizar_jax.ops.cpu.attention import Turn, rotated
 from realizar_jax.ops.cpu.emit import F32, I32, I64, Value, Variable, ceil_div, vector
 from realizar_jax.ops.cpu.isa import InstructionSet
 from realizar_jax.ops.cpu.pool import link_pool, parallel
@@ -26,16 +27,26 @@ _KEY_MULTIPLE = 8  # Of the rows in a tile, on any instruction set.
 _LOWEST = float(jnp.finfo(jnp.float32).min)
 
 
+class _Variant(NamedTuple):
+    size: int
+    pairs: int
+    cap: float | None
+    window: int | None
+
+
 class _Buffers(NamedTuple):
     q: Value
     keys: Value
     values: Value
     slots: Value
     mixed_slope: Value
+    scale: Value
     q_slope: Value
     key_slopes: Value
     value_slopes: Value
     scratch: Value
+    turn: Turn
+    turn_back: Turn
     tokens: Value
     heads: Value
     kv_heads: Value
@@ -44,36 +55,36 @@ class _Buffers(NamedTuple):
 
 def attend_back_blocks(call: Mix, isa: InstructionSet) -> Arrays:
     (batch, _, heads, size), (_, kv_heads, length, _) = call.q.shape, call.keys.shape
-    keys, values = (
-        jnp.pad(x, [(0, 0), (0, 0), (0, -length % _KEY_MULTIPLE), (0, 0)]) for x in (call.keys, call.values)
-    )
+    padding = [(0, 0), (0, 0), (0, -length % _KEY_MULTIPLE), (0, 0)]
+    keys, values = jnp.pad(call.keys, padding), jnp.pad(call.values, padding)
     each_head = (batch, kv_heads, heads // kv_heads, keys.shape[2])
     shapes = (call.q.shape, (*each_head, size), (*each_head, size), (*each_head, 2, _QUERIES))
-    name = library.register(write_attend_back, isa, link_pool(isa), size, call.cap, call.window)
+    tables = () if call.cos is None or call.sin is None else (call.cos, call.sin, -call.sin)
+    variant = _Variant(size, tables[0].shape[-1] if tables else 0, call.cap, call.window)
+    name = library.register(write_attend_back, isa, link_pool(isa), variant)
     kernel = jax.ffi.ffi_call(name, [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes])
-    q_slope, *cache_slopes, _ = kernel(call.q, keys, values, call.slots, *call.slopes)
-    return q_slope, *(
-        functools.reduce(jnp.add, jnp.unstack(slopes[..., :length, :], axis=2)) for slopes in cache_slopes
-    )
+    q_slope, *of_cache, _ = kernel(call.q, keys, values, call.slots, *call.slopes, jnp.float32(call.scale), *tables)
+    return q_slope, *(functools.reduce(jnp.add, jnp.unstack(slopes[..., :length, :], axis=2)) for slopes in of_cache)
 
 
-def write_attend_back(
-    module: ir.Module, name: str, isa: InstructionSet, pool: str, size: int, cap: float | None, window: int | None
-) -> None:
+def write_attend_back(module: ir.Module, name: str, isa: InstructionSet, pool: str, variant: _Variant) -> None:
     code = Handler(module, name)
-    q, keys, *rest = [code.next_argument() for _ in range(5)] + [code.next_result() for _ in range(4)]
+    q, keys, *rest = [code.next_argument() for _ in range(6)] + [code.next_result() for _ in range(4)]
+    turns: list[Any] = [None, None]
+    if variant.pairs:
+        cos, *sines = (code.next_argument().data for _ in range(3))
+        turns = [(cos, sin) for sin in sines]
     sizes = [q.size(1), q.size(2), keys.size(1), keys.size(2)]
-    buffers = _Buffers(*(buffer.data for buffer in (q, keys, *rest)), *sizes)
+    buffers = _Buffers._make([buffer.data for buffer in (q, keys, *rest)] + turns + sizes)
     with parallel(code, pool, q.size(0) * q.size(2), buffers) as (task, inside):
-        _Task(inside, isa, size, cap, window, task).write()
+        _Task(inside, isa, variant, task).write()
     code.succeed()
 
 
 class _Task:
-    def __init__(
-        self, buffers: _Buffers, isa: InstructionSet, size: int, cap: float | None, window: int | None, task: Value
-    ) -> None:
-        self.buffers, self.isa, self.size, self.cap, self.window = buffers, isa, size, cap, window
+    def __init__(self, buffers: _Buffers, isa: InstructionSet, variant: _Variant, task: Value) -> None:
+        self.buffers, self.isa, size = buffers, isa, variant.size
+        self.size, self.pairs, self.cap, self.window = variant
         self.code, self.tile = task.code, isa.lanes // 2
         self.row, self.head, head_bytes = task // buffers.heads, task % buffers.heads, 4 * size * buffers.length
         shared = task // (buffers.heads // buffers.kv_heads) * head_bytes
@@ -104,6 +115,11 @@ class _Task:
     def _offset(self, token: Value) -> Value:
         return 4 * self.size * ((self.row * self.buffers.tokens + token) * self.buffers.heads + self.head)
 
+    def _rotated(self, head: Value, turn: Turn, token: Value) -> Value:
+        """And scaled."""
+        token += self.row * self.buffers.tokens
+        return rotated(head.load(F32, self.size), turn, self.pairs, token) * self.buffers.scale.load(F32)
+
     def _gather(self, first: Value, count: Value) -> tuple[Value, Value]:
         """Fills the block's tables, with zeros for padding, and gives whole tiles of keys that cover all it sees."""
         code, buffers, size = self.code, self.buffers, self.size
@@ -116,8 +132,9 @@ class _Task:
             with code.when((slot >= 0) & (slot < buffers.length)):
                 (self.slots + 4 * query).store(slot.to(I32))
                 least.value, most.value = least.value.minimum(slot), most.value.maximum(slot)
-                for table, source in ((self.q, buffers.q), (self.mixed, buffers.mixed_slope)):
-                    (table + 4 * size * query).store((source + self._offset(first + query)).load(F32, size))
+                offset = self._offset(first + query)
+                (self.q + 4 * size * query).store(self._rotated(buffers.q + offset, buffers.turn, first + query))
+                (self.mixed + 4 * size * query).store((buffers.mixed_slope + offset).load(F32, size))
         self._transpose(self.q, self.q_turned, _QUERIES, size)
         self._transpose(self.mixed, self.mixed_turned, _QUERIES, size)
         oldest = code.value(0) if self.window is None else (least.value + 1 - self.window).maximum(0)
@@ -196,4 +213,5 @@ class _Task:
             self._store(self.q_turned + 4 * (dimension * _QUERIES + query), sums)
         self._transpose(self.q_turned, self.q, size, _QUERIES)
         with code.loop(count) as query:
-            (self.buffers.q_slope + self._offset(first + query)).store((self.q + 4 * size * query).load(F32, size))
+            slope = self._rotated(self.q + 4 * size * query, self.buffers.turn_back, first + query)
+            (self.buffers.q_slope + self._offset(first + query)).store(slope)
