@@ -36,7 +36,7 @@ class Tokens:
 
     @property
     def real(self) -> Bool[Array, "batch tokens"]:
-        return self.slots >= 0
+        return self.slots != -1  # A spoilt row has other negative slots, and its NaN must show.
 
     def among(self, positions: Int32[Array, "rows count"]) -> Bool[Array, "batch tokens count"]:
         """Which of the positions each token has."""
