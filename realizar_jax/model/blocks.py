@@ -18,6 +18,7 @@ from realizar_jax.model.taps import UNTAPPED, Taps
 from realizar_jax.model.unfused import activate, attend_tapped, with_norm_tapped
 from realizar_jax.model.values import select_tokens
 from realizar_jax.ops import Attend, Project, Recur, layer_norm, project, recur, rms_norm, rope, soft_cap
+from realizar_jax.ops.settling import with_settled_derivative
 from realizar_jax.ops.sums import ordered_sum
 from realizar_jax.weights.packed import Weight, as_float32, take_rows
 
@@ -158,7 +159,7 @@ def experts(weights: Experts, x: Hidden, context: Context, taps: Taps = UNTAPPED
         (hidden,) = project(replace(_into(source, weights, "shared_gate", "shared_up"), activation=config.activation))
         shared = linear(weights.shared_down, taps("mlp.shared_hidden", hidden), context)
         mixed += jax.nn.sigmoid(shared_score[0]) * shared
-    return jnp.where(context.real[..., None], x + taps("mlp.out", cast(jax.Array, mixed)), 0)
+    return _added(x, taps("mlp.out", cast(jax.Array, mixed)), context)
 
 
 def layer(
@@ -246,4 +247,8 @@ def _rejoin(
     out = linear(weight, hidden, context, bias=bias)
     if half.post_norm is not None:
         out = rms_norm(out, half.post_norm, context.config.norm_epsilon, ordered=True)
-    return jnp.where(context.real[..., None], residual + taps(site, out), 0)
+    return _added(residual, taps(site, out), context)
+
+
+def _added(residual: Hidden, out: Hidden, context: Context) -> Hidden:
+    return jnp.where(context.real[..., None], with_settled_derivative(residual, context.options) + out, 0)

@@ -19,6 +19,7 @@ from realizar_jax.model.positions import Tokens
 from realizar_jax.model.remat import rematerialised
 from realizar_jax.model.taps import Plan, Taps, plans
 from realizar_jax.model.values import as_array, select_tokens
+from realizar_jax.ops.rowwise import one_number_each
 
 Logits = Literal["all", "last", "none"]
 
@@ -152,7 +153,7 @@ def through_head(model: Model, x: blocks.Hidden, tokens: Tokens, captures: Captu
 
 
 def map_logits(function: Callable[..., Any], model: Model, x: blocks.Hidden, tokens: Tokens, *others: Any) -> Any:
-    """`function(logits, *others)` on a few tokens at a time. All arrays, results too, begin `[batch, tokens]`."""
+    """`function(logits, *others)`, one number for each token, a few at a time. All arrays begin `[batch, tokens]`."""
     shape, count = x.shape[:2], x.shape[0] * x.shape[1]
     chunk = max(1, min(count, _SCORED_AT_ONCE))
 
@@ -161,13 +162,15 @@ def map_logits(function: Callable[..., Any], model: Model, x: blocks.Hidden, tok
         padded = jnp.pad(flat, [(0, -count % chunk)] + [(0, 0)] * (flat.ndim - 1), constant_values=fill)
         return padded.reshape(len(padded) // chunk, 1, chunk, *flat.shape[1:])
 
-    @jax.checkpoint
-    def one_chunk(arrays: tuple[Any, ...]) -> Any:
-        return function(through_head(model, *arrays[:2])[0], *arrays[2:])
+    def of_chunk(x: jax.Array, arrays: tuple[Any, ...]) -> jax.Array:
+        return function(through_head(arrays[0], x, arrays[1])[0], *arrays[2:])
+
+    def one_chunk(arrays: tuple[Any, ...]) -> jax.Array:
+        return one_number_each(of_chunk, arrays[0], (replace(model, layers=()), *arrays[1:]))
 
     padded_tokens = jax.tree.map(functools.partial(in_chunks, fill=-1), tokens)
     results = jax.lax.map(one_chunk, (in_chunks(x), padded_tokens, *jax.tree.map(in_chunks, others)))
-    return jax.tree.map(lambda array: jax.lax.collapse(array, 0, 3)[:count].reshape(shape + array.shape[3:]), results)
+    return results.ravel()[:count].reshape(shape)
 
 
 def unembed(model: Model, x: Any) -> Float32[Array, "... vocab"]:
@@ -248,4 +251,4 @@ def _score(model: Model, tokens: jax.Array, mask: jax.Array, cache: Cache | None
         return jnp.take_along_axis(jax.nn.log_softmax(logits), targets[..., None], -1, wrap_negative_indices=False)
 
     targets = jnp.where(scored, tokens[:, 1:], 0).astype(jnp.int32)
-    return jnp.where(scored, map_logits(logprob, model, x, before, targets)[..., 0], 0)
+    return jnp.where(scored, map_logits(logprob, model, x, before, targets), 0)
