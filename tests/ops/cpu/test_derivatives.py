@@ -85,3 +85,18 @@ def test_attention_goes_back(each_isa, held, tokens, size, length, more, cap):
     found = pulled_back(attend, call, fields, ys, kernel="attend_back")
     expected = pulled_back(lambda call: attend_unfused(call.exact()), call, fields, ys)
     assert max(jax.tree.leaves(jax.tree.map(relative_error, found, expected))) < 1e-5
+
+
+@pytest.mark.slow
+def test_the_work_of_a_gradient_grows_with_the_depth_and_no_faster():
+    call = projection(["Q8_0"], [32], 32, (1, 5), norm=True)
+
+    def work(depth):
+        def last(x, call):
+            for _ in range(depth):
+                (x,) = project(replace(call, x=x, residual=x))
+            return (x * x).sum()
+
+        return jax.jit(jax.grad(last)).lower(call.x, call).compile().cost_analysis()["flops"]
+
+    assert work(12) < 2.2 * work(6)
