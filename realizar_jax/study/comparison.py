@@ -155,7 +155,7 @@ class _Pair:
         sites, first = [], None
         if self.sites:
             rounding = divergence.rounding(self.reference, self.candidate, self.sites, self.corpus.context)
-            sites = divergence.judged(self.accumulated, self.alone, rounding, tolerance)
+            sites = divergence.judged(self.accumulated, self.alone, rounding, self.corpus.context, tolerance)
             first = divergence.first(sites, self.alone, self.corpus, tokenizer)
         if any(self.floors) and tokenizer is None:
             self.notes.append("With no tokenizer, chunks lack any BOS that llama.cpp began them with: pass tokenizer=.")

@@ -31,6 +31,7 @@ _MARGIN = 5.0
 _AMPLIFICATION = 6.0
 _OTHER_AMPLIFICATIONS = {"attention.heads": 15.0, "attention.q_rope": 1.5, "attention.k_rope": 1.5}
 _MOSTLY = 0.7
+_FIRST_TOKEN = 4.0  # It is an attention sink, whose few huge values round worse. That tells in a very short prompt.
 
 # For each site, the sites in its layer that it reads, and the weights that make it, biases aside.
 _ATTENTION = ("attention.q", "attention.k", "attention.v", "attention.q_rope", "attention.k_rope", "attention.qkv")
@@ -119,7 +120,7 @@ def rounding(reference: Side, candidate: Side, sites: Sequence[str], context: in
 
 
 def judged(
-    accumulated: SiteTally, alone: SiteTally, rounding: Mapping[str, float], tolerance: float | None
+    accumulated: SiteTally, alone: SiteTally, rounding: Mapping[str, float], context: int, tolerance: float | None
 ) -> list[SiteError]:
     sites, totals, gains = [], accumulated.errors, alone.gains
     seen: dict[str, float] = {}
@@ -128,6 +129,7 @@ def judged(
         if part == "input":
             seen.clear()
         own, incoming = rounding[site], max((seen.get(name, 0) for name in _SOURCES[part][0]), default=0)
+        own, incoming = (each * (1 + _FIRST_TOKEN / context) for each in (own, incoming))
         limit = math.hypot(_MARGIN * own, _OTHER_AMPLIFICATIONS.get(part, _AMPLIFICATION) * incoming)
         if tolerance is not None:
             limit = tolerance

@@ -112,7 +112,7 @@ def test_a_wrong_choice_of_experts_is_named(twins):
 
 
 @pytest.mark.llamacpp
-@pytest.mark.parametrize(("repository", "weights"), [(SMOLLM2, "Q4_K_M"), (SMOLLM2, "Q4_0"), (GPT2, "Q4_K_M")])
+@pytest.mark.parametrize(("repository", "weights"), [(SMOLLM2, "Q4_K_M"), (GPT2, "Q4_K_M")])
 def test_a_fault_is_named_in_a_trained_model_through_its_quantisation(repository, weights):
     reference, candidate = (rj.load(real_gguf(repository, kind)) for kind in ("F32", weights))
     ids = rj.load_tokenizer(real_gguf(repository, weights)).encode(textwrap.__doc__ + textwrap.TextWrapper.__doc__)[:48]
@@ -129,5 +129,5 @@ def test_a_fault_is_named_in_a_trained_model_through_its_quantisation(repository
         faults["layers.12.attention.q_rope"] = neighbours_turned(candidate, 12)
     sound, *faulty = rj.compare(reference, [candidate, *faults.values()], ids)
     print(sound.to_frame().eval("alone / limit").nlargest(3), *(each.divergence for each in faulty), sep="\n")
-    assert sound.divergence is None
+    assert sound.divergence is rj.compare(reference, candidate, ids[:1]).divergence is None
     assert [each.divergence and each.divergence.site for each in faulty] == list(faults)

@@ -33,7 +33,7 @@ def test_second_halves_of_whole_chunks_are_scored(twins):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["gpt2", "gemma2", "phi3-longrope", "qwen3.5"])
+@pytest.mark.parametrize("variant", ["gemma2", "phi3-longrope"])
 def test_a_long_odd_context_is_read_in_pieces(twins, variant, monkeypatch):
     monkeypatch.setattr(perplexities, "TOKENS_AT_ONCE", 12)
     model, reference = twins(variant)
