@@ -16,7 +16,7 @@ from realizar_jax.display import new_figure
 from realizar_jax.formats.atomic import replace_files
 from realizar_jax.loading.source import expand
 from realizar_jax.ops.options import Kernels, Precision
-from realizar_jax.study import comparison
+from realizar_jax.study.comparison import ReadingPath
 from realizar_jax.study.sides import Side, open_side, open_transformers
 
 PAST_THRESHOLD = 3
@@ -32,7 +32,7 @@ def compare(
     ] = None,
     context: Annotated[int | None, Option(help="The tokens in a chunk: 512, unless the text is scored whole.")] = None,
     chunks: options.Chunks = None,
-    path: Annotated[comparison.Path, Option(help="With decode, the candidate reads a token at a time.")] = "prefill",
+    path: Annotated[ReadingPath, Option(help="With decode, the candidate reads a token at a time.")] = "prefill",
     logits_only: Annotated[bool, Option("--logits-only", help="Skip the sites.")] = False,
     tolerance: Annotated[
         float | None, Option(help="The error past which a site diverges. By default, what rounding explains.")

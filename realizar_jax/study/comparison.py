@@ -1,6 +1,7 @@
 """`compare`: how far apart two ways of running a model are, and where they part."""
 
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
@@ -31,7 +32,7 @@ from realizar_jax.text.tokenizer import Tokenizer
 
 __all__ = ["Comparison", "compare"]
 
-Path = Literal["prefill", "decode"]
+ReadingPath = Literal["prefill", "decode"]
 
 _PIECE_BYTES = 256 << 20  # The most that one side's activations take at a time.
 
@@ -44,7 +45,7 @@ def compare(
     context: int | None = None,
     chunks: int | None = None,
     tokenizer: Tokenizer | None = None,
-    path: Path = "prefill",
+    path: ReadingPath = "prefill",
     logits_only: bool = False,
     tolerance: float | None = None,
     reference_precision: Precision = "exact",
@@ -64,9 +65,9 @@ def compare(
         reference_precision: Takes the place of the reference's own, if it is one of our models.
         cache_dtype: The candidate's.
     """
-    if path not in get_args(Path):
+    if path not in get_args(ReadingPath):
         raise InputError(f"path must be 'prefill' or 'decode', not {path!r}")
-    if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
+    if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
         raise InputError(f"tolerance must be a relative error of 0 or more, not {tolerance!r}")
     several = isinstance(candidate, list | tuple)
     sides = [as_side(reference, reference_precision)]
@@ -116,7 +117,7 @@ def _saved_corpus(
 class _Pair:
     """One candidate beside the reference."""
 
-    def __init__(self, reference: Side, candidate: Side, corpus: Corpus, path: Path, logits_only: bool) -> None:
+    def __init__(self, reference: Side, candidate: Side, corpus: Corpus, path: ReadingPath, logits_only: bool) -> None:
         self.reference, self.candidate, self.corpus, self.path = reference, candidate, corpus, path
         self.floors = tuple(FLOOR if isinstance(side, SavedSide) else None for side in (reference, candidate))
         self.sites, self.notes = ([], []) if logits_only or any(self.floors) else _shared_sites(reference, candidate)

@@ -19,7 +19,7 @@ from realizar_jax.study.sides import ModelSide, Side
 from realizar_jax.study.tallies import SiteTally, beside
 from realizar_jax.text.tokenizer import Tokenizer
 from realizar_jax.weights.formats import FloatFormat
-from realizar_jax.weights.packed import Weight, format_of
+from realizar_jax.weights.packed import Weight, format_of, unwrapped
 
 # The relative error that a precision, or a type of cache, adds to a site.
 _ROUNDING = {"fast": 2e-2, "int8": 2e-2, "bfloat16": 8e-3, "float16": 1e-3}
@@ -170,7 +170,7 @@ def _vectors_differ(*pair: Weight | None) -> bool:
 
 def _stored_rounding(reference: Weight | None, candidate: Weight) -> float:
     """The reference counts as the truth, so its type matters only beside a candidate that is quantised too."""
-    if reference is not None and _identical(reference, candidate):
+    if reference is not None and _identical(unwrapped(reference), unwrapped(candidate)):
         return 0.0
     if reference is None or isinstance(format_of(candidate), FloatFormat):
         return _type_rounding(candidate)

@@ -13,6 +13,7 @@ from realizar_jax.model import inputs
 from realizar_jax.model.editing import framed
 from realizar_jax.model.model import Model
 from realizar_jax.study.corpus import Corpus
+from realizar_jax.weights.lora import LoraArray
 from realizar_jax.weights.packed import format_of
 
 
@@ -34,8 +35,9 @@ def setup_of(model: Model, cache_dtype: DTypeLike | None, name: str | None = Non
         if len(weight.shape) > 1:
             sizes[format_of(weight).name] += math.prod(weight.shape)
     types = "/".join(kind for kind, _ in sizes.most_common())
+    adapted = any(isinstance(weight, LoraArray) for weight in model.weights.values())
     return Setup(
-        f"{name or model.config.family} ({types}{', edited' * bool(model.edits)})",
+        f"{name or model.config.family} ({types}{', with an adapter' * adapted}{', edited' * bool(model.edits)})",
         model.options.precision,
         jnp.dtype(model.cache_dtype if cache_dtype is None else cache_dtype).name,
         model.device.platform,

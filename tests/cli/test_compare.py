@@ -38,6 +38,7 @@ def altered(tiny, tmp_path):
     return make
 
 
+@pytest.mark.slow
 def test_thresholds_set_the_exit_code(command, tiny, altered, text):
     args = ("compare", f"transformers:{tiny.folder}", altered(2), text, "--precision", "exact")
     result = command(*args, "--json")

@@ -147,6 +147,21 @@ def test_other_families_agree_with_transformers_and_survive_quantising(twins, va
     assert quantised.plot().axes
 
 
+@pytest.mark.slow
+def test_sides_may_differ_in_device_kernels_and_adapter():
+    script = """
+import jax, realizar_jax as rj
+jax.config.update("jax_num_cpu_devices", 2)
+one, two = (rj.random_model("tiny", precision="exact", device=device) for device in jax.devices("cpu"))
+adapter = rj.lora.init(two, jax.random.key(0), targets="layers.1.mlp.up")
+two = rj.lora.attach(two, jax.tree.map(lambda factor: factor + 0.01, adapter)).with_options(kernels="reference")
+print(rj.compare(one, two, range(8)))
+"""
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert "first divergence  layers.1.mlp.up, " in printed
+    assert "with an adapter" in printed
+
+
 def test_saved_logits_stand_on_either_side(twins, changed, tmp_path):
     model, reference = twins("llama")
     saved = save_logits(tmp_path / "base logits", reference, ROWS)
