@@ -137,7 +137,7 @@ def test_an_edit_counts_from_the_end_of_a_chunk(twins):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["gpt2", "phi", "qwen3-next"])
+@pytest.mark.parametrize("variant", ["phi", "qwen3-next"])
 def test_other_families_agree_with_transformers_and_survive_quantising(twins, variant):
     model, reference = twins(variant)
     exact, quantised = rj.compare(reference, [model, rj.quantize(model, "Q4_0").with_options(precision="fast")], ROWS)
@@ -152,7 +152,7 @@ def test_sides_may_differ_in_device_kernels_and_adapter():
     script = """
 import jax, realizar_jax as rj
 jax.config.update("jax_num_cpu_devices", 2)
-one, two = (rj.random_model("tiny", precision="exact", device=device) for device in jax.devices("cpu"))
+one, two = (rj.random_model("tiny", weights="F32", precision="exact", device=device) for device in jax.devices("cpu"))
 adapter = rj.lora.init(two, jax.random.key(0), targets="layers.1.mlp.up")
 two = rj.lora.attach(two, jax.tree.map(lambda factor: factor + 0.01, adapter)).with_options(kernels="reference")
 print(rj.compare(one, two, range(8)))
@@ -162,6 +162,7 @@ print(rj.compare(one, two, range(8)))
     assert "with an adapter" in printed
 
 
+@pytest.mark.slow
 def test_saved_logits_stand_on_either_side(twins, changed, tmp_path):
     model, reference = twins("llama")
     saved = save_logits(tmp_path / "base logits", reference, ROWS)

@@ -84,6 +84,7 @@ def test_a_slight_fault_is_named_between_exact_models_unless_it_is_tolerated(twi
     assert rj.compare(model, faulty, PROMPT, tolerance=0.01).divergence is None
 
 
+@pytest.mark.slow
 def test_a_nan_is_traced_to_its_token(twins):
     model, _ = twins("llama")
     embedding = np.array(model.weights["embedding"])
