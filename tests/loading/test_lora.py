@@ -149,11 +149,15 @@ def test_training_lowers_the_loss_on_held_out_sequences(twins):
 
 
 @slow
-def test_a_gradient_step_never_holds_the_model_unpacked():
-    model = rj.random_model(replace(PRESETS["tiny"], layers=4), weights="Q8_0")
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+def test_a_gradient_step_never_holds_the_model_unpacked(kernels):
+    """Kernels hold no matrix whole. XLA holds a few, of the 30."""
+    model = rj.random_model(replace(PRESETS["tiny"], layers=4), weights="Q8_0", kernels=kernels)
     largest = 4 * max(np.prod(weight.shape) for weight in model.weights.values())
     compiled = jax.jit(jax.grad(loss)).lower(rj.lora.init(model, KEY, rank=1), model, TOKENS[:1, :3]).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < largest
+    assert (
+        compiled.memory_analysis().temp_size_in_bytes < (4 if "reference" in model.kernels().values() else 1) * largest
+    )
 
 
 @slow
