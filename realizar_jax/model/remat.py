@@ -25,6 +25,7 @@ def rematerialised(layer: Callable[..., Any]) -> Callable[..., Any]:
         given = {i: leaf for i, leaf in enumerate(jax.tree.leaves(cotangents)) if not isinstance(leaf, SymbolicZero)}
         given = {index: leaf for index, leaf in given.items() if jnp.issubdtype(leaf.dtype, jnp.floating)}
         never = next(iter(given.values()), x).ravel()[0] > jnp.inf
+        tree: Any
         leaves, tree = jax.tree.flatten((jnp.where(never, 0, x), *others))
 
         def again(moved: dict[int, jax.Array]) -> dict[int, jax.Array]:

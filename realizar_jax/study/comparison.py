@@ -13,6 +13,7 @@ from realizar_jax.formats.saved_logits import FLOOR, SavedLogits
 from realizar_jax.loading.progress import progress
 from realizar_jax.model.sites import all_sites
 from realizar_jax.ops.options import Precision
+from realizar_jax.placement.heap import release_freed_memory
 from realizar_jax.study import divergence
 from realizar_jax.study.corpus import USUAL_CONTEXT, Corpus, as_ids, in_chunks
 from realizar_jax.study.perplexities import TOKENS_AT_ONCE
@@ -203,6 +204,7 @@ def _run(reference: Side, pairs: Sequence[_Pair], corpus: Corpus) -> None:
                 advance(len(span))
             for pair in pairs:
                 pair.end_chunk()
+            release_freed_memory()
 
 
 def _spans(sides: Sequence[Side], sites: Sequence[str], corpus: Corpus) -> list[range]:

@@ -129,7 +129,7 @@ def trace(
     check_model(model)
     refuse_tracing("trace", "forward(..., capture=Capture(..., reduce=))", model, tokens, mask, edits)
     model, chosen = model.with_edits(edits), matching(model.config, patterns := as_patterns(sites))
-    one_row = mask is None and not (np.iterable(tokens) and any(np.ndim(row) for row in tokens[:1]))
+    one_row = mask is None and not (np.iterable(tokens) and np.ndim(next(iter(tokens), 0)))
     rows = as_ragged([tokens] if one_row else tokens, mask, model.config.vocab_size, "row")
     lengths = np.array(list(map(len, rows)), np.int32)
     if (longest := int(lengths.max())) > _TOKENS_AT_ONCE:
