@@ -98,6 +98,8 @@ def make_request(
         check_cache(model, cache, prompts)
         length = cache.length
     _check_fit(model, cache, lengths)
+    ends = (lengths if cache is None else _host_if_known(cache.position) + lengths).astype(np.int32)
+    inputs.check_chosen(model.edits if prompts else (), ends, more=most_new - 1)
     return Request(
         model=model,
         rules=rules,
@@ -109,7 +111,7 @@ def make_request(
         cache_length=length,
         cache_dtype=cache_dtype(model, dtype) if cache is None else cache.dtype,
         needed=(lengths + most_new - 1).astype(np.int32),
-        ends=(lengths if cache is None else _host_if_known(cache.position) + lengths).astype(np.int32),
+        ends=ends,
     )
 
 

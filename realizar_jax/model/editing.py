@@ -80,9 +80,17 @@ class Edit:
         chosen, turns = self._chosen(tokens)
         values = [self._for_tokens(value, x, part, tokens, turns) for value in self.values]
         row_values = [self._for_tokens(v.reshape(-1, *[1] * (x.ndim - 1)), x, part, tokens) for v in self.row_values]
-        changed = jnp.asarray(self.function(x, *values, *row_values, *self.arguments))
-        if changed.shape != x.shape:
-            raise InputError(f"an edit of {part} must keep its shape {x.shape}, and gave {changed.shape}")
+
+        def change(x: jax.Array) -> jax.Array:
+            changed = jnp.asarray(self.function(x, *values, *row_values, *self.arguments))
+            if changed.shape != x.shape:
+                why = "; here it is given one token of one row at a time" * bool(self.frame)
+                raise InputError(f"an edit of {part} must keep its shape {x.shape}, and gave {changed.shape}{why}")
+            return changed
+
+        # A user's function must not see how the work is cut up and padded.
+        by_token = self.frame and not values
+        changed = jax.vmap(change)(x.reshape(-1, 1, 1, *x.shape[2:])).reshape(x.shape) if by_token else change(x)
         if jnp.issubdtype(x.dtype, jnp.integer) and not jnp.issubdtype(changed.dtype, jnp.integer):
             raise InputError(f"{part} holds the numbers of experts, and an edit gave {changed.dtype}")
         if self.layers is not None:

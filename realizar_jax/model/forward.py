@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Float32
 
 from realizar_jax.errors import InputError
@@ -18,7 +19,7 @@ from realizar_jax.model.model import Model, check_model
 from realizar_jax.model.positions import Tokens
 from realizar_jax.model.remat import rematerialised
 from realizar_jax.model.taps import Plan, Taps, plans
-from realizar_jax.model.values import as_array, select_tokens
+from realizar_jax.model.values import as_array, is_traced, select_tokens
 from realizar_jax.ops.rowwise import one_number_each
 
 Logits = Literal["all", "last", "none"]
@@ -82,10 +83,8 @@ def forward(
         mask = inputs.as_mask(mask, source.shape[:2])
     if positions is not None and (positions := inputs.as_integers("positions", positions)).shape != mask.shape:
         raise InputError(f"positions has shape {positions.shape} and the tokens have {mask.shape}")
-    check_place(model, cache, mask, positions)
     edited, captures = model.with_edits(edits), as_captures(capture)
-    # With a cache, an edit may be meant for a later call.
-    inputs.check_chosen([*captures, *(edited.edits[len(model.edits) :] if cache is None else ())], cache, mask)
+    check_place(edited, cache, mask, positions, captures)
     # With many sites, a program for each kind of layer compiles far sooner than one for all, and runs as fast.
     many = len(by_site(model.config, captures)) > _MANY_SITES_A_LAYER * model.config.layers
     output = (_layer_by_layer if many else _in_one_program)(edited, source, cache, mask, positions, captures, logits)
@@ -105,17 +104,21 @@ def score(
     tokens = inputs.as_integers("tokens", tokens)
     mask = inputs.as_mask(mask, tokens.shape)
     inputs.check_ids(tokens, mask, model.config.vocab_size)
-    check_place(model, cache, mask, None)
-    scores = _score(model.with_edits(edits), tokens, mask, cache)
+    check_place(model := model.with_edits(edits), cache, mask, None)
+    scores = _score(model, tokens, mask, cache)
     inputs.check_finite(scores)
     return scores
 
 
-def check_place(model: Model, cache: Cache | None, mask: Any, positions: Any) -> None:
+def check_place(model: Model, cache: Cache | None, mask: Any, positions: Any, captures: Captures = ()) -> None:
     if cache is not None:
         check_cache(model, cache, len(mask))
         inputs.check_room(cache, mask)
     inputs.check_positions(model.config, cache, mask, positions)
+    # With a cache, an edit may be meant for another call.
+    held, edits = (0, model.edits) if cache is None else (cache.position, ())
+    if (captures or edits) and not is_traced(held, mask):
+        inputs.check_chosen([*captures, *edits], np.asarray(held) + np.asarray(mask).sum(-1), held)
 
 
 def through_layers(

@@ -74,13 +74,12 @@ def check_positions(config: Config, cache: Cache | None, mask: Any, positions: A
         raise InputError(f"position {unknown[0]} is outside the {config.context_length} that this model has learned")
 
 
-def check_chosen(choosers: Iterable[Capture | Edit], cache: Cache | None, mask: Any) -> None:
-    """Each position that they list must be in this pass, in some row."""
-    held = 0 if cache is None else cache.position
+def check_chosen(choosers: Iterable[Capture | Edit], ends: Any, first: Any = 0, more: Any = 0) -> None:
+    """Each position that they list must be in some row, which is read from `first` to its end and `more` beyond."""
     for chooser in choosers:
-        if chooser.positions is not None and not is_traced(held, mask):
-            ends = np.asarray(held) + np.asarray(mask).sum(-1)
-            check_indices("position", chooser.positions, ends.max(), np.min(np.asarray(held)))
+        if chooser.positions is not None and not is_traced(ends, first):
+            end, start = np.max(np.asarray(ends), initial=0), np.min(np.asarray(first))
+            check_indices("position", chooser.positions, end, start, np.max(np.asarray(ends) + more, initial=0))
 
 
 def check_finite(values: jax.Array) -> None:

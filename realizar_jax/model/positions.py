@@ -76,13 +76,13 @@ def as_positions(given: Any) -> Any:
     return Span(*(as_indices("a slice's bound", bound, most_axes=0) for bound in bounds))
 
 
-def check_indices(name: str, indices: Any, count: Any, first: Any = 0) -> None:
-    """They must lie from `first` up to `count`, counted from either end. Traced ones that do not choose nothing."""
-    if indices is None or isinstance(indices, Span) or is_traced(indices, count, first):
+def check_indices(name: str, indices: Any, count: Any, first: Any = 0, stop: Any = None) -> None:
+    """Negative ones count back from `count`. All must lie from `first` up to `stop`, unless they are traced."""
+    if indices is None or isinstance(indices, Span) or is_traced(indices):
         return
-    indices = np.asarray(indices)
-    if (outside := indices[(indices >= count) | (np.where(indices < 0, indices + count, indices) < first)]).size:
-        raise InputError(f"there is no {name} {outside[0]} here: they go from {first} to {count - 1}")
+    indices, stop = np.asarray(indices), count if stop is None else stop
+    if (outside := indices[(indices >= stop) | (np.where(indices < 0, indices + count, indices) < first)]).size:
+        raise InputError(f"there is no {name} {outside[0]} here: they go from {first} to {stop - 1}")
 
 
 def is_among(index: Any, indices: jax.Array, count: int) -> jax.Array:

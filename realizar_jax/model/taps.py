@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from realizar_jax.model.capture import Capture, Captures, by_site
 from realizar_jax.model.config import Config
 from realizar_jax.model.editing import Edit
 from realizar_jax.model.positions import Tokens
 from realizar_jax.model.sites import all_sites, matching
+from realizar_jax.model.values import where_rows
 from realizar_jax.weights.packed import static
 
 
@@ -50,11 +52,14 @@ class Taps:
     def uses(self, *parts: str) -> bool:
         return self.edits(*parts) or any(part in self._plan.captures for part in parts)
 
-    def __call__(self, part: str, x: jax.Array) -> jax.Array:
+    def __call__(self, part: str, x: jax.Array, within: jax.Array | None = None) -> jax.Array:
+        """Edits see zeros on padding, and can put nothing outside `within`."""
         if self._tokens is None:
             return x
         for edit in self._plan.edits.get(part, ()):
+            x = where_rows(self._tokens.real, x, jnp.zeros_like(x))
             x = edit.applied(x, part, self._tokens, self._plan.layer, self._plan.layers)
+            x = x if within is None else jnp.where(within, x, 0)
         if capture := self._plan.captures.get(part):
             self.captured[part] = capture.kept(x, self._tokens)
         return x

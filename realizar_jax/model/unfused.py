@@ -12,7 +12,7 @@ from realizar_jax.errors import UnsupportedError
 from realizar_jax.model.cache_layers import CacheLayout
 from realizar_jax.model.taps import Taps
 from realizar_jax.ops import Attend, Project, attend, project, rms_norm, rope
-from realizar_jax.ops.attention_weights import attention_weights, in_a_line, mix_values
+from realizar_jax.ops.attention_weights import attention_weights, in_a_line, mix_values, visible_keys
 from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.projection import finished, normed
 
@@ -44,7 +44,7 @@ def attend_tapped(call: Attend, taps: Taps, layout: CacheLayout) -> Arrays:
         if layout.window is not None:
             raise UnsupportedError(f"{_WEIGHTS} has no axis of keys in a ring: use a cache with no window")
         line = in_a_line(call, q, k, layout.length)
-        weights = taps(_WEIGHTS, attention_weights(line))
+        weights = taps(_WEIGHTS, attention_weights(line), visible_keys(line))
         mixed = mix_values(line, weights) if taps.edits(_WEIGHTS) else mixed
     return mixed, *cache
 

@@ -64,6 +64,10 @@ class Attend:
     options: Options = static()
 
     @property
+    def mapped_axes(self) -> int:
+        return self.keys.ndim - 4
+
+    @property
     def cache(self) -> Arrays:
         return tuple(array for name in self.cache_fields if (array := getattr(self, name)) is not None)
 

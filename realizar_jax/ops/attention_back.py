@@ -19,6 +19,7 @@ class Mix:
 
     row_fields: ClassVar[tuple[str, ...]] = ("q", "keys", "values", "slots", "cos", "sin", "slopes")
     cache_fields: ClassVar[tuple[str, ...]] = ()
+    mapped_axes: ClassVar[int] = 0
 
     q: Float32[Array, "batch tokens heads size"]
     keys: Float32[Array, "batch kv_heads length size"]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float32
+from jaxtyping import Array, Bool, Float32
 
 from realizar_jax.ops import storage
 from realizar_jax.ops.attention import Attend, soft_cap, with_tokens_stored
@@ -33,11 +33,16 @@ def in_a_line(call: Attend, q: Heads, k: Heads, length: int) -> Attend:
     return with_tokens_stored(replace(plain, keys=keys, values=values, key_scales=None, value_scales=None))
 
 
+def visible_keys(line: Attend) -> Bool[Array, "batch tokens 1 keys"]:
+    distance = jnp.maximum(line.slots, 0)[..., None, None] - jnp.arange(line.keys.shape[2])
+    return (distance >= 0) & (distance < (line.window or line.keys.shape[2]))
+
+
 def attention_weights(line: Attend) -> AttentionWeights:
     scores = jnp.einsum("bthgd,bhsd->bthgs", _grouped(line.q * line.scale, line), line.keys, precision="highest")
-    distance = jnp.maximum(line.slots, 0)[..., None, None] - jnp.arange(line.keys.shape[2])
-    visible = (distance >= 0) & (distance < (line.window or line.keys.shape[2]))
-    weights = jax.nn.softmax(jnp.where(visible, soft_cap(jax.lax.collapse(scores, 2, 4), line.cap), -jnp.inf))
+    weights = jax.nn.softmax(
+        jnp.where(visible_keys(line), soft_cap(jax.lax.collapse(scores, 2, 4), line.cap), -jnp.inf)
+    )
     return jnp.where(line.slots[..., None, None] >= 0, weights, 0)
 
 

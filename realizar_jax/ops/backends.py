@@ -35,6 +35,9 @@ class Backend(Protocol):
 
     def recur(self, call: Any) -> Any: ...
 
+    def takes_mapped_axes(self, call: Any) -> bool:
+        """Whether a kernel serves this call with the axes that vmap has put before its cache."""
+
     def matmul_kernel(self, weight: Weight, options: Options, tokens: int = 1) -> str | None:
         """The name of the kernel that multiplies that many tokens by `weight`, or None if the definition does."""
 

@@ -48,6 +48,10 @@ class Recur:
     options: Options = static()
 
     @property
+    def mapped_axes(self) -> int:
+        return self.state.ndim - 4
+
+    @property
     def key_heads(self) -> int:
         heads, key_size, value_size = self.state.shape[-3:]
         return (self.conv.shape[0] - heads * value_size) // (2 * key_size)

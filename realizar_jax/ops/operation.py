@@ -25,9 +25,14 @@ class Call(Protocol):
     row_fields: ClassVar[tuple[str, ...]]
     """The fields whose leading axis counts independent rows, as it does in every result."""
     cache_fields: ClassVar[tuple[str, ...]]
+    """Row fields that come back as the last results."""
 
     @property
     def options(self) -> Options: ...
+
+    @property
+    def mapped_axes(self) -> int:
+        """Those that vmap has left before the cache's rows. XLA would copy a cache that is reshaped within a loop."""
 
     def checked(self) -> Self:
         """The same call with every array of its declared type and shape, since kernels trust both."""
@@ -40,6 +45,7 @@ class PlainCall:
     """A call that has no cache, rounds nothing and is only made with arrays that fit."""
 
     cache_fields: ClassVar[tuple[str, ...]] = ()
+    mapped_axes: ClassVar[int] = 0
 
     def checked(self) -> Self:
         return self
@@ -112,7 +118,17 @@ class Operation(Generic[CallT]):
         call = tree.unflatten(leaves)
         kernels = backend(platform, call.options)
         has_work = all(leaf.size for leaf in leaves)
+        if call.mapped_axes and not (kernels and has_work and kernels.takes_mapped_axes(call)):
+            return self._folded(call)
         return getattr(kernels, self._name, self._definition)(call) if has_work else self._definition(call)
+
+    def _folded(self, call: Any) -> Arrays:
+        """With the cache's mapped axes merged into its rows, and back again."""
+        cache = {name: array for name in call.cache_fields if (array := getattr(call, name)) is not None}
+        folded = {name: jax.lax.collapse(array, 0, call.mapped_axes + 1) for name, array in cache.items()}
+        results = self(replace(call, **folded))
+        shapes = [result.shape for result in results[: -len(cache)]] + [array.shape for array in cache.values()]
+        return tuple(map(jax.lax.reshape, results, shapes))
 
     def _result_types(self, *types: Any, tree: Any) -> list[Any]:
         return jax.make_jaxpr(functools.partial(self._run, None, tree=tree))(*types).out_avals
@@ -126,7 +142,8 @@ class Operation(Generic[CallT]):
             )
         call = tree.unflatten(primals)
         moved = tree.unflatten([tangent if index in moving else None for index, tangent in enumerate(tangents)])
-        results, slopes = self._derivative(call, moved) or (
+        derivative = functools.partial(jvp_where_moved, self._folded) if call.mapped_axes else self._derivative
+        results, slopes = derivative(call, moved) or (
             self._primitive.bind(*primals, tree=tree),
             # Rematerialised, or reverse mode would keep every unpacked matrix until the backward pass.
             jvp_where_moved(jax.checkpoint(lambda call: self._definition(call.exact())), call, moved)[1],
@@ -143,9 +160,11 @@ class Operation(Generic[CallT]):
         ]
         if mapped <= rows:
             # The new axis is only more rows, so the weights are still read once.
-            count = leaves[min(rows)].shape[1]
-            merged = [jax.lax.collapse(leaf, 0, 2) if index in rows else leaf for index, leaf in enumerate(leaves)]
-            results = [x.reshape(size, count, *x.shape[1:]) for x in self._primitive.bind(*merged, tree=tree)]
+            plain = rows - _leaves_of(tree, "cache_fields")
+            merged = [jax.lax.collapse(leaf, 0, 2) if index in plain else leaf for index, leaf in enumerate(leaves)]
+            results, count = self._primitive.bind(*merged, tree=tree), leaves[min(plain)].shape[1]
+            first_cached = len(results) - len(rows - plain)
+            results[:first_cached] = [x.reshape(size, count, *x.shape[1:]) for x in results[:first_cached]]
         else:
 
             def one(sliced: dict[int, jax.Array]) -> Any:

@@ -43,6 +43,7 @@ class Project:
 
     row_fields: ClassVar[tuple[str, ...]] = ("x", "real", "residual", "choice")
     cache_fields: ClassVar[tuple[str, ...]] = ()
+    mapped_axes: ClassVar[int] = 0
 
     x: Float32[Array, "batch tokens inputs"]
     weights: tuple[Weight, ...]

@@ -22,6 +22,7 @@ class ProjectBack:
 
     row_fields: ClassVar[tuple[str, ...]] = ("ys", "real", "choice")
     cache_fields: ClassVar[tuple[str, ...]] = ()
+    mapped_axes: ClassVar[int] = 0
 
     ys: tuple[Float32[Array, "batch tokens outputs"], ...]
     weights: tuple[Weight, ...]

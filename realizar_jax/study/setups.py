@@ -49,4 +49,5 @@ def prepared(model: Model, corpus: Corpus) -> Model:
     """A model that can read the corpus, and whose edits count from the end of a chunk and not of a piece of it."""
     inputs.check_ids(corpus.rows, np.ones(corpus.rows.shape, bool), model.config.vocab_size)
     inputs.check_positions(model.config, None, np.ones((1, corpus.context), bool), None)
+    inputs.check_chosen(model.edits, corpus.context)
     return replace(model, edits=framed(model.edits, np.zeros(1), jnp.array([corpus.context], jnp.int32)))

@@ -30,7 +30,7 @@ def scores(reference: jax.Array, candidate: jax.Array, targets: jax.Array, floor
     # q - p sums to zero. With it every term is positive, so that a KL of 1e-10 is not lost in the rounding of a sum.
     terms = jnp.where(jnp.abs(gap) < 0.01, p * gap**2 * (0.5 + gap / 6), q - p - jnp.where(p == 0, 0, p * gap))
     if floor := floors[0] or floors[1]:
-        terms = jnp.where(expected <= floor, 0, terms)
+        terms = jnp.where(expected <= floor, 0, -p * gap)  # As llama.cpp has it, since part of q - p is not zero.
     kl = terms.sum(-1)
     losses = (-jnp.take_along_axis(x, targets[:, None], -1)[:, 0] for x in (expected, actual))
     return Scores(kl, (_top(reference) == _top(candidate)) & ~jnp.isnan(kl), *losses)

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from realizar_jax import display
 from realizar_jax.generation.prompts import as_ragged, pad
 from realizar_jax.generation.steps import for_prompts
+from realizar_jax.model import inputs
 from realizar_jax.model.cache import init_cache
 from realizar_jax.model.capture import Capture
 from realizar_jax.model.editing import Edits
@@ -132,6 +133,7 @@ def trace(
     one_row = mask is None and not (np.iterable(tokens) and np.ndim(next(iter(tokens), 0)))
     rows = as_ragged([tokens] if one_row else tokens, mask, model.config.vocab_size, "row")
     lengths = np.array(list(map(len, rows)), np.int32)
+    inputs.check_chosen(model.edits, lengths)
     if (longest := int(lengths.max())) > _TOKENS_AT_ONCE:
         model = for_prompts(model, np.arange(len(rows)), lengths)
     width, cache = min(longest, _TOKENS_AT_ONCE), init_cache(model, len(rows), longest, dtype=cache_dtype)

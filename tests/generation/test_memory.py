@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -45,3 +46,18 @@ def test_the_scratch_memory_of_a_prefill_does_not_grow_with_the_prompt(kernels):
         )
 
     assert scratch(2**16) < scratch(2048) + 2**20
+
+
+@pytest.mark.parametrize("variant", ["qwen3", "qwen3.5"])
+def test_a_mapped_generation_does_not_copy_its_cache_at_every_step(twins, variant):
+    def steered(model, strength):
+        edit = rj.edits.add("layers.0.output", np.arange(64.0), strength=strength)
+        return rj.generate(model, np.array([[5, 6, 7]]), max_new_tokens=5, eos=(), edits=edit).logprobs
+
+    model, strengths = twins(variant)[0], np.linspace(-0.1, 0.1, 7, dtype=np.float32)
+    program = jax.jit(jax.vmap(steered, (None, 0))).lower(model, strengths).compile()
+    in_loops = program.as_text().partition("\nENTRY")[0]
+    shapes = {",".join(map(str, layer[1].shape[1:])) for layer in rj.init_cache(model, 1, 256).layers}
+    assert all(f"{shape}]" in in_loops for shape in shapes)
+    assert not any(re.search(rf"  %copy\S* = f32\[7,1,{shape}\]", in_loops) for shape in shapes)
+    np.testing.assert_allclose(program(model, strengths), [steered(model, each) for each in strengths], atol=1e-5)

@@ -112,3 +112,12 @@ def test_the_end_of_a_prompt_that_is_read_in_pieces_is_its_true_end(twins):
 def test_what_generation_cannot_do_is_refused(twins, options, cause):
     with pytest.raises(rj.InputError, match=cause):
         rj.generate(twins("llama")[0], PROMPTS, max_new_tokens=2, **options)
+
+
+@pytest.mark.slow
+def test_a_function_sees_one_token_at_a_time_however_the_prompt_is_padded(twins):
+    model, prompt = twins("llama")[0], PROMPTS[0]
+    at_the_end = rj.edits.apply("embedding", lambda x, vector: x.at[:, -1].add(vector), DIRECTION)
+    result = rj.generate(model, [prompt], max_new_tokens=1, edits=at_the_end, capture="logits")
+    expected = rj.forward(model, [prompt], edits=rj.edits.add("embedding", DIRECTION), logits="last").logits
+    assert relative_error(result.captured["logits"], expected) < 1e-5

@@ -175,3 +175,32 @@ def test_a_model_keeps_its_edits_apart_from_its_weights(model):
     edited = model.with_edits(edit := rj.edits.add(OUTPUT, np.ones(64)))
     assert edited.weights.keys() == model.weights.keys() and edited.nbytes == model.nbytes and not model.edits
     assert edited.with_weights({}).with_options(precision="fast").edits == (edit,)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: rj.score(model, TOKENS),
+        lambda model: rj.trace(model, TOKENS),
+        lambda model: rj.perplexity(model, TOKENS.ravel(), context=7),
+        lambda model: rj.generate(model, TOKENS[:, :5], max_new_tokens=3),
+    ],
+)
+@pytest.mark.parametrize("position", [7, -8])
+def test_no_call_ignores_a_position_that_it_never_reaches(model, call, position):
+    with pytest.raises(rj.InputError, match=f"no position {position}"):
+        call(model.with_edits(rj.edits.ablate(OUTPUT, positions=position)))
+
+
+def test_an_edit_sees_neither_padding_nor_the_future(model):
+    edits = [rj.edits.apply("embedding", less_the_sum), rj.edits.replace("*.0.attention.weights", 0.2)]
+    one, other = (
+        rj.forward(model, np.where(MASK, TOKENS, filler), mask=MASK, edits=edits, capture="*.0.attention.weights")
+        for filler in (0, 1)
+    )
+    np.testing.assert_array_equal(one.logits, other.logits)
+    np.testing.assert_array_equal(one.captured["layers.0.attention.weights"][0, :, 0], 0.2 * np.tri(7, dtype="f4"))
+
+
+def less_the_sum(x):
+    return x - x.sum(1, keepdims=True)

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import realizar_jax as rj
+from realizar_jax.formats.saved_logits import FLOOR
 from realizar_jax.loading.presets import PRESETS
 from realizar_jax.study import comparison
 from realizar_jax.study.corpus import in_chunks
@@ -51,6 +52,11 @@ def test_kl_is_accurate_however_small(seed, power):
     found = scores(expected, actual, np.zeros(4, np.int32), (None, None))
     assert np.asarray(found.kl) == pytest.approx(kl_between(expected, actual), rel=2e-3)
     assert (found.same_top == (expected.argmax(-1) == actual.argmax(-1))).all()
+
+
+def test_saved_logits_count_what_the_candidate_moves_to_clipped_tokens():
+    saved, candidate = np.log([[0.5, 0.5, np.exp(FLOOR)]], dtype="f4"), np.log([[0.45, 0.45, 0.1]], dtype="f4")
+    assert scores(saved, candidate, np.zeros(1, int), (FLOOR, None)).kl.item() == pytest.approx(-np.log(0.9), rel=1e-4)
 
 
 def test_a_banned_token_costs_nothing_unless_the_reference_allows_it():

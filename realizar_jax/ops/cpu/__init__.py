@@ -45,6 +45,12 @@ def delta_kernel(key_size: int, value_size: int) -> str | None:
     return isa.name if isa and key_size in STATE_SIZES and value_size in STATE_SIZES else None
 
 
+def takes_mapped_axes(call: Attend | Recur) -> bool:
+    if isinstance(call, Recur):
+        return delta_kernel(*call.state.shape[-2:]) is not None
+    return instruction_set() is not None and call.q.shape[-1] in HEAD_SIZES
+
+
 def project(call: Project) -> Arrays:
     """One call of the kernel for each rounding among the weights."""
     isa, groups = instruction_set(), defaultdict[Rounding | None, list[int]](list)
@@ -86,7 +92,7 @@ def attend_back(call: Mix) -> Arrays:
 
 def recur(call: Recur) -> Arrays:
     isa = instruction_set()
-    if isa and delta_kernel(*call.state.shape[2:]):
+    if isa and delta_kernel(*call.state.shape[-2:]):
         return recur_by_token(call, isa)
     return recur_in_chunks(call)
 

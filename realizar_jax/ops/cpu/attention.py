@@ -105,7 +105,7 @@ def write_attend(module: ir.Module, name: str, isa: InstructionSet, pool: str, v
     keys, values = (
         StoredHeads(data, code.next_result().data if scaled else None, variant.size, variant.dtype) for data in stored
     )
-    sizes = (q.size(0), q.size(1), q.size(2), cache.size(1), cache.size(2))
+    sizes = (q.size(0), q.size(1), q.size(2), cache.size(-3), cache.size(-2))
     buffers = _Buffers(
         q.data, k, v, slots, scale.load(F32), turn, sink_turn, q_norm, k_norm, mixed, keys, values, *sizes
     )

@@ -60,7 +60,7 @@ class _Buffers(NamedTuple):
 
 
 def recur_by_token(call: Recur, isa: InstructionSet) -> Arrays:
-    (batch, tokens), (heads, key_size, value_size) = call.real.shape, call.state.shape[1:]
+    (batch, tokens), (heads, key_size, value_size) = call.real.shape, call.state.shape[-3:]
     variant = _Variant(key_size, value_size, call.conv.shape[1], call.epsilon)
     shapes = (call.gate.shape, call.recent.shape, call.state.shape, call.qkv.shape, (batch, heads, tokens, 2))
     kernel = jax.ffi.ffi_call(
@@ -76,7 +76,7 @@ def write_recur(module: ir.Module, name: str, isa: InstructionSet, pool: str, va
     code = Handler(module, name)
     _, state, qkv = (code.next_argument() for _ in range(3))
     pointers = [qkv.data, *(code.next_argument().data for _ in range(8)), *(code.next_result().data for _ in range(5))]
-    batch, heads, channels = state.size(0), state.size(1), qkv.size(2)
+    batch, heads, channels = qkv.size(0), state.size(-3), qkv.size(2)
     key_heads = (channels - heads * variant.value_size) // (2 * variant.key_size)
     buffers = _Buffers._make([*pointers, qkv.size(1), channels, heads, key_heads])
 

@@ -154,4 +154,4 @@ class Buffer(Struct):
         return self.get("data")
 
     def size(self, axis: int) -> Value:
-        return (self.get("dims") + 8 * axis).load(I64)
+        return (self.get("dims") + 8 * (axis if axis >= 0 else self.get("rank") + axis)).load(I64)

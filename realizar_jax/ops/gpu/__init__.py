@@ -49,6 +49,10 @@ def delta_kernel(key_size: int, value_size: int) -> str | None:
     return None
 
 
+def takes_mapped_axes(call: Attend | Recur) -> bool:
+    return False
+
+
 def recur(call: Recur) -> Arrays:
     return recur_in_chunks(call)
 
