@@ -45,11 +45,6 @@ def as_html(value: object) -> str:
     return html.escape(as_text(value)).replace("$", "<span>$</span>").replace("\\", "<span>\\</span>")
 
 
-def as_plot_text(value: object) -> str:
-    """For a title, label or tick, where matplotlib would read dollar signs as mathematics."""
-    return as_text(value).replace("$", r"\$")
-
-
 def table(rows: Iterable[Row], caption: str | None = None) -> str:
     """An HTML table with a column for each key."""
     rows = list(rows)

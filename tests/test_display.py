@@ -43,14 +43,10 @@ def test_values_are_short_and_printable():
     assert list(map(display.as_text, values)) == ["0.3333", "12,345", "nan", "", "True", r"a\n\x1b\u202e\udc80"]
 
 
-def test_plot_text_is_not_mathematics():
+def test_a_figures_description_stays_text():
     figure = display.new_figure(2, 1)
-    title = figure.suptitle(display.as_plot_text(MARKUP))
     page = Page(display.figure_html(figure, MARKUP))
     assert (page.tags, dict(page.attributes)["alt"]) == ({"img"}, MARKUP)
-    title.set_text(MARKUP)
-    with pytest.raises(ValueError, match="frac"):
-        display.figure_html(figure, "")
 
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):

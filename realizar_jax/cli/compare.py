@@ -1,6 +1,7 @@
 """`compare`: two ways of running a model on one text, with a report and a verdict."""
 
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from realizar_jax.display import new_figure
 from realizar_jax.formats.atomic import replace_files
 from realizar_jax.loading.source import expand
 from realizar_jax.ops.options import Kernels, Precision
-from realizar_jax.study.comparison import ReadingPath
+from realizar_jax.study.comparison import ReadingPath, shared_sites
 from realizar_jax.study.sides import Side, open_side, open_transformers
 
 PAST_THRESHOLD = 3
@@ -61,9 +62,15 @@ def compare(
     if fail_on_divergence and logits_only:
         raise rj.InputError("--fail-on-divergence needs the sites that --logits-only skips")
     text = None if file is None else options.read_corpus(file)
+    first = _open(reference, reference_override, kernels=reference_kernels, device=reference_device)
+    second = _open(candidate, override, precision=precision, kernels=kernels, device=device)
+    if fail_on_divergence:
+        sites, notes = shared_sites(first, second)
+        if not sites:
+            raise rj.InputError(f"--fail-on-divergence has no sites to judge. {' '.join(notes)}")
     result = rj.compare(
-        _open(reference, reference_override, kernels=reference_kernels, device=reference_device),
-        _open(candidate, override, precision=precision, kernels=kernels, device=device),
+        first,
+        second,
         text,
         context=context,
         chunks=chunks,
@@ -79,8 +86,6 @@ def compare(
     if page:
         shown = replace(result, notes=(*result.notes, *(f"Failed: {failure}." for failure in failures)))
         replace_files({page: lambda target: target.write(shown.to_html().encode())})
-    if fail_on_divergence and not result.sites:
-        raise rj.InputError(f"--fail-on-divergence has no sites to judge. {' '.join(result.notes)}")
     for failure in failures:
         note(f"failed: {failure}")
     if failures:
@@ -89,7 +94,7 @@ def compare(
 
 def _page_path(given: str) -> Path:
     """Refuses before the work what would fail after it, and never lets the report replace a model or a text."""
-    if (path := expand(given)).suffix.lower() not in (".html", ".htm"):
+    if (path := expand(given)).suffix.lower() not in (".html", ".htm") or os.path.isdir(path):  # noqa: PTH112
         raise rj.InputError(f"--html takes the name of an .html file, not {given!r}")
     new_figure(1, 1)
     return path

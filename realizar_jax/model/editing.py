@@ -12,9 +12,15 @@ from jaxtyping import Array, Int32
 from realizar_jax.errors import InputError
 from realizar_jax.model.config import Config
 from realizar_jax.model.positions import Span, Tokens, check_indices, is_among
-from realizar_jax.model.sites import matching
+from realizar_jax.model.sites import all_sites, matching
 from realizar_jax.model.values import is_traced, where_rows
 from realizar_jax.weights.packed import static
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Positions:
+    """Stands among a function's arguments for each token's position, `[batch, tokens]`."""
 
 
 @jax.tree_util.register_dataclass
@@ -52,14 +58,19 @@ class Edit:
     def check(self, config: Config) -> None:
         found = matching(config, self.sites)
         check_indices("layer", self.layers, config.layers)
+        mappings = (each for each in self.arguments if isinstance(each, Mapping))
+        by_site = [*self.values, *(each for each in mappings if each.keys() & all_sites(config).keys())]
         for name, site in found.items():
             if self.layers is not None and site.layer is None:
                 raise InputError(f"an edit chooses layers, and {name} is in none")
             if self.heads is not None and not site.has_heads:
                 raise InputError(f"an edit chooses heads, and {name} has none: see attention.heads")
             check_indices("head", self.heads, site.shape[0])
-            if any(isinstance(value, Mapping) and name not in value for value in self.values):
+            if any(isinstance(value, Mapping) and name not in value for value in by_site):
                 raise InputError(f"an edit has values for some sites, and none for {name}")
+            if site.part == "mlp.choice":
+                for chosen in self.at(name).values:
+                    check_indices("expert", chosen, 0, stop=config.experts)
         if self.layers is not None and not is_traced(self.layers):
             missed = set(np.ravel(self.layers) % config.layers) - {site.layer for site in found.values()}
             if missed:
@@ -81,16 +92,19 @@ class Edit:
         values = [self._for_tokens(value, x, part, tokens, turns) for value in self.values]
         row_values = [self._for_tokens(v.reshape(-1, *[1] * (x.ndim - 1)), x, part, tokens) for v in self.row_values]
 
-        def change(x: jax.Array) -> jax.Array:
-            changed = jnp.asarray(self.function(x, *values, *row_values, *self.arguments))
+        def change(x: jax.Array, slots: jax.Array) -> jax.Array:
+            arguments = (slots if isinstance(each, Positions) else each for each in self.arguments)
+            changed = jnp.asarray(self.function(x, *values, *row_values, *arguments))
             if changed.shape != x.shape:
                 why = "; here it is given one token of one row at a time" * bool(self.frame)
                 raise InputError(f"an edit of {part} must keep its shape {x.shape}, and gave {changed.shape}{why}")
             return changed
 
-        # A user's function must not see how the work is cut up and padded.
-        by_token = self.frame and not values
-        changed = jax.vmap(change)(x.reshape(-1, 1, 1, *x.shape[2:])).reshape(x.shape) if by_token else change(x)
+        if self.frame and not values:  # A user's function must not see how the work is cut up and padded.
+            each_token = (array.reshape(-1, 1, 1, *array.shape[2:]) for array in (x, tokens.slots))
+            changed = jax.vmap(change)(*each_token).reshape(x.shape)
+        else:
+            changed = change(x, tokens.slots)
         if jnp.issubdtype(x.dtype, jnp.integer) and not jnp.issubdtype(changed.dtype, jnp.integer):
             raise InputError(f"{part} holds the numbers of experts, and an edit gave {changed.dtype}")
         if self.layers is not None:

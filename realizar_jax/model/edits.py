@@ -15,12 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from realizar_jax.errors import InputError
-from realizar_jax.model.editing import Edit
+from realizar_jax.model.editing import Edit, Positions
 from realizar_jax.model.positions import as_indices, as_positions
 from realizar_jax.model.sites import Patterns, as_patterns
 from realizar_jax.model.values import as_array
 
-__all__ = ["ablate", "add", "apply", "replace", "scale"]
+__all__ = ["POSITIONS", "ablate", "add", "apply", "replace", "scale"]
+
+POSITIONS = Positions()
 
 
 class _Where(TypedDict, total=False):
@@ -60,6 +62,7 @@ def apply(site: Patterns, function: Callable[..., jax.Array], *arguments: Any, *
     """Use `function(activation, *arguments)`, which must be pure and keep the shape `[batch, tokens, ...]`.
 
     The arguments are pytrees and are traced. Of one that maps names of sites, the function gets this site's entry.
+    In the place of `POSITIONS` it gets each token's position.
     """
     if not callable(function):
         raise InputError(f"apply takes a function of the activation, not {type(function).__name__}")

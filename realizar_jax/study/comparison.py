@@ -121,7 +121,7 @@ class _Pair:
     def __init__(self, reference: Side, candidate: Side, corpus: Corpus, path: ReadingPath, logits_only: bool) -> None:
         self.reference, self.candidate, self.corpus, self.path = reference, candidate, corpus, path
         self.floors = tuple(FLOOR if isinstance(side, SavedSide) else None for side in (reference, candidate))
-        self.sites, self.notes = ([], []) if logits_only or any(self.floors) else _shared_sites(reference, candidate)
+        self.sites, self.notes = ([], []) if logits_only or any(self.floors) else shared_sites(reference, candidate)
         if any(self.floors):
             self.notes.append("Saved logits have no sites, and are clipped near -16, which lowers their perplexity.")
         stream = [name for name in self.sites if name == "embedding" or name.endswith(".output")]
@@ -157,7 +157,7 @@ class _Pair:
         sites, first = [], None
         if self.sites:
             rounding = divergence.rounding(self.reference, self.candidate, self.sites, self.corpus.context)
-            sites = divergence.judged(self.accumulated, self.alone, rounding, self.corpus.context, tolerance)
+            sites = divergence.judged(self.accumulated, self.alone, rounding, self.corpus, tolerance)
             first = divergence.first(sites, self.alone, self.corpus, tokenizer)
         if any(self.floors) and tokenizer is None:
             self.notes.append("With no tokenizer, chunks lack any BOS that llama.cpp began them with: pass tokenizer=.")
@@ -176,7 +176,7 @@ class _Pair:
         )
 
 
-def _shared_sites(reference: Side, candidate: Side) -> tuple[list[str], list[str]]:
+def shared_sites(reference: Side, candidate: Side) -> tuple[list[str], list[str]]:
     """The sites that both sides show, and a note of any that only one does."""
     # Attention weights grow with the square of the context, and any fault in them shows in `heads`.
     ours, theirs = ([name for name in side.sites if not name.endswith(".weights")] for side in (reference, candidate))

@@ -31,7 +31,8 @@ _MARGIN = 5.0
 _AMPLIFICATION = 6.0
 _OTHER_AMPLIFICATIONS = {"attention.heads": 15.0, "attention.q_rope": 1.5, "attention.k_rope": 1.5}
 _MOSTLY = 0.7
-_FIRST_TOKEN = 4.0  # It is an attention sink, whose few huge values round worse. That tells in a very short prompt.
+_ONE_TOKEN = 2.0
+_FIRST_TOKEN = 4.0  # It is an attention sink, whose few huge values round worse. That tells where few tokens differ.
 
 # For each site, the sites in its layer that it reads, and the weights that make it, biases aside.
 _ATTENTION = ("attention.q", "attention.k", "attention.v", "attention.q_rope", "attention.k_rope", "attention.qkv")
@@ -73,6 +74,8 @@ class SiteError(NamedTuple):
     """With each side running on its own."""
     alone: float
     """With the candidate's layer reading the reference's input."""
+    worst: float
+    """The same, of the worst token."""
     limit: float
     gain: float
     """The factor by which the candidate holds the reference's values, in the layer alone."""
@@ -120,17 +123,20 @@ def rounding(reference: Side, candidate: Side, sites: Sequence[str], context: in
 
 
 def judged(
-    accumulated: SiteTally, alone: SiteTally, rounding: Mapping[str, float], context: int, tolerance: float | None
+    accumulated: SiteTally, alone: SiteTally, rounding: Mapping[str, float], corpus: Corpus, tolerance: float | None
 ) -> list[SiteError]:
     sites, totals, gains = [], accumulated.errors, alone.gains
+    distinct = float(np.mean([len(np.unique(row)) for row in corpus.rows]))
     seen: dict[str, float] = {}
     for site, error in alone.errors.items():
         part, stretch = part_of(site), abs(gains[site] - 1)
         if part == "input":
             seen.clear()
         own, incoming = rounding[site], max((seen.get(name, 0) for name in _SOURCES[part][0]), default=0)
-        own, incoming = (each * (1 + _FIRST_TOKEN / context) for each in (own, incoming))
+        own, incoming = (each * (1 + _FIRST_TOKEN / distinct) for each in (own, incoming))
         limit = math.hypot(_MARGIN * own, _OTHER_AMPLIFICATIONS.get(part, _AMPLIFICATION) * incoming)
+        worst, most_stretched = alone.worst(site)
+        stands_out = tolerance is None and part != "mlp.choice" and max(worst / _ONE_TOKEN, most_stretched) > limit
         if tolerance is not None:
             limit = tolerance
         elif not own:
@@ -141,7 +147,11 @@ def judged(
             limit = math.hypot(own, incoming)
         seen[part] = error if math.isfinite(error) else 0
         layer = None if part == site else int(site.split(".")[1])
-        sites.append(SiteError(site, layer, part, totals[site], error, limit, gains[site], not error <= limit))
+        sites.append(
+            SiteError(
+                site, layer, part, totals[site], error, worst, limit, gains[site], stands_out or not error <= limit
+            )
+        )
     return sites
 
 
@@ -153,7 +163,16 @@ def first(
     chunk, position = alone.first_token(site.site, site.limit if math.isfinite(site.alone) else math.inf)
     token = int(corpus.rows[chunk, position])
     text = spelling([token], tokenizer)
-    return Divergence(site.site, site.alone, site.limit, site.gain, chunk, position, token, text)
+    return Divergence(
+        site.site,
+        site.worst if site.alone <= site.limit else site.alone,
+        site.limit,
+        site.gain,
+        chunk,
+        position,
+        token,
+        text,
+    )
 
 
 def _weights(side: Side) -> dict[str, Weight]:

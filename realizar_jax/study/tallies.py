@@ -47,7 +47,7 @@ class SiteTally:
 
     def __init__(self, sites: Sequence[str]) -> None:
         self.sites, self._count = list(sites), 0
-        self._squares, self._stretches = np.zeros((2, len(sites)))
+        self._squares, self._stretches, self._most_stretched = np.zeros((3, len(sites)))
         self._records: list[list[tuple[float, int, int]]] = [[(-1.0, 0, 0)] for _ in sites]
         self._pieces: list[np.ndarray] = []
 
@@ -73,6 +73,7 @@ class SiteTally:
             squares, stretches = (np.where(difference == 0, 0, sums / size) for sums in (difference, along))
             self._squares += squares.sum(-1)
             self._stretches += stretches.sum(-1)
+            self._most_stretched = np.fmax(self._most_stretched, np.abs(stretches).max(-1))
         self._count += squares.shape[1]
         for records, errors in zip(self._records, np.where(np.isnan(squares), np.inf, squares**0.5), strict=True):
             highest = np.maximum.accumulate(np.append(records[-1][0], errors))
@@ -87,6 +88,11 @@ class SiteTally:
     def gains(self) -> dict[str, float]:
         """The mean factor by which the candidate holds the reference. Noise leaves it near one."""
         return dict(zip(self.sites, (1 + self._stretches / self._count).tolist(), strict=True))
+
+    def worst(self, site: str) -> tuple[float, float]:
+        """The largest error of any one token, and the largest change of scale."""
+        index = self.sites.index(site)
+        return float(self._records[index][-1][0]), float(self._most_stretched[index])
 
     def first_token(self, site: str, error: float) -> tuple[int, int]:
         """The chunk and position of the first token whose error is past this one, or else of the worst."""

@@ -162,6 +162,7 @@ def test_values_may_follow_a_list_of_positions_and_strengths_the_rows(model):
         (lambda: rj.edits.ablate(OUTPUT, positions=7), "no position 7"),
         (lambda: rj.edits.ablate(OUTPUT, positions=MASK), "integer"),
         (lambda: rj.edits.replace("*.output", {OUTPUT: 0}), "none for layers.1.output"),
+        (lambda: rj.edits.apply("*.output", jnp.add, {OUTPUT: 0}), "none for layers.1.output"),
         (lambda: rj.edits.apply(OUTPUT, jnp.sum), "keep its shape"),
         (lambda: {OUTPUT: jnp.sin}, "realizar_jax.edits"),
     ],
@@ -169,6 +170,12 @@ def test_values_may_follow_a_list_of_positions_and_strengths_the_rows(model):
 def test_an_edit_that_cannot_be_meant_is_refused(model, make, cause):
     with pytest.raises(rj.InputError, match=cause):
         rj.forward(model, TOKENS, edits=make())
+
+
+@pytest.mark.parametrize("expert", [-1, 12])
+def test_an_expert_that_does_not_exist_is_refused(twins, expert):
+    with pytest.raises(rj.InputError, match=f"no expert {expert}"):
+        twins("mixtral")[0].with_edits(rj.edits.replace("*.choice", [0, expert]))
 
 
 def test_a_model_keeps_its_edits_apart_from_its_weights(model):

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import realizar_jax as rj
 from realizar_jax.formats.saved_logits import FLOOR
 from realizar_jax.loading.presets import PRESETS
+from realizar_jax.model.unfused import attend_tapped
 from realizar_jax.study import comparison
 from realizar_jax.study.corpus import in_chunks
 from realizar_jax.study.sides import ModelSide
@@ -126,11 +127,17 @@ def test_pieces_and_transformers_give_the_same_report(twins, changed, path):
 
 
 @pytest.mark.slow
-def test_a_fault_of_the_decode_path_shows_there(twins):
-    model, _ = twins("llama")
-    faulty = model.with_edits(rj.edits.apply("layers.1.attention.v", lambda v: v * (2 if v.shape[1] == 1 else 1)))
+def test_a_fault_of_the_decode_path_shows_there(twins, monkeypatch):
+    def wrong_for_one_token(call, taps, layout):
+        mixed, *cache = attend_tapped(call, taps, layout)
+        return mixed * (2 if mixed.shape[1] == 1 and taps.edits("attention.v") else 1), *cache
+
+    # The edit marks one layer, and keeps its faulty programs from the other tests.
+    model = twins("llama")[0]
+    faulty = model.with_edits(rj.edits.apply("layers.1.attention.v", lambda v: v))
+    monkeypatch.setattr(rj.blocks, "attend_tapped", wrong_for_one_token)
     found = rj.compare(model, faulty, IDS, context=32, path="decode").divergence
-    assert (found.site, found.chunk, found.position) == ("layers.1.attention.v", 0, 16)
+    assert (found.site, found.chunk, found.position) == ("layers.1.attention.heads", 0, 16)
 
 
 @pytest.mark.slow

@@ -24,11 +24,11 @@ def misordered_rows(model, layer):
 
 @functools.cache
 def _turn_neighbours(base):
-    def turn(x):
+    def turn(x, positions):
         pairs = x.shape[-1] // 2
-        angles = jnp.arange(x.shape[1])[:, None, None] * base ** (-jnp.arange(pairs) / pairs)
-        plain = rj.blocks.rope(x, jnp.cos(angles)[None, :, 0], -jnp.sin(angles)[None, :, 0])
-        turned = (plain[..., ::2] + 1j * plain[..., 1::2]) * jnp.exp(1j * angles)
+        angles = positions[..., None] * base ** (-jnp.arange(pairs) / pairs)
+        plain = rj.blocks.rope(x, jnp.cos(angles), -jnp.sin(angles))
+        turned = (plain[..., ::2] + 1j * plain[..., 1::2]) * jnp.exp(1j * angles[:, :, None])
         return jnp.stack([turned.real, turned.imag], -1).reshape(x.shape)
 
     return turn
@@ -36,7 +36,8 @@ def _turn_neighbours(base):
 
 def neighbours_turned(model, layer):
     """An engine that pairs neighbours, where it should pair the halves of a head."""
-    return model.with_edits(rj.edits.apply("*.?_rope", _turn_neighbours(model.config.rope_base), layers=layer))
+    turn = _turn_neighbours(model.config.rope_base)
+    return model.with_edits(rj.edits.apply("*.?_rope", turn, rj.edits.POSITIONS, layers=layer))
 
 
 def scaled(model, name, factor):
@@ -97,6 +98,13 @@ def test_a_nan_is_traced_to_its_token(twins):
     assert not result.scores.same_top[1, 9:].any()
 
 
+@pytest.mark.slow
+def test_a_fault_at_one_token_of_many_is_named(twins):
+    model, ids = twins("llama")[0].with_options(precision="fast"), np.resize(np.arange(3, 96), 250)
+    found = rj.compare(model, model.with_edits(rj.edits.ablate("layers.1.mlp.out", positions=99)), ids).divergence
+    assert (found.site, found.position) == ("layers.1.mlp.out", 99)
+
+
 def test_a_fault_in_transformers_is_named(twins):
     _, reference = twins("llama")
     faulty = copy.deepcopy(reference)
@@ -127,8 +135,10 @@ def test_a_fault_is_named_in_a_trained_model_through_its_quantisation(repository
     else:
         name = "layers.12.attention.q"
         faults[name] = rj.quantize(misordered_rows(candidate, 12), {name: candidate.weights[name].type})
+        faults["layers.10.mlp.out"] = candidate.with_edits(rj.edits.ablate("*.10.mlp.out", positions=range(20, 26)))
         faults["layers.12.attention.q_rope"] = neighbours_turned(candidate, 12)
     sound, *faulty = rj.compare(reference, [candidate, *faults.values()], ids)
     print(sound.to_frame().eval("alone / limit").nlargest(3), *(each.divergence for each in faulty), sep="\n")
+    assert rj.compare(reference, candidate, ids[:1] * 48).divergence is None
     assert sound.divergence is rj.compare(reference, candidate, ids[:1]).divergence is None
     assert [each.divergence and each.divergence.site for each in faulty] == list(faults)
