@@ -145,6 +145,7 @@ class _Pair:
         if self.sites:
             self.accumulated.add(expected, actual)
             del actual
+            release_freed_memory()
             inputs = {name: expected[source] for name, source in self.feeds.items()}
             self.alone.add(expected, self.readers[1](span, tuple(self.sites), inputs))
 
@@ -201,10 +202,10 @@ def _run(reference: Side, pairs: Sequence[_Pair], corpus: Corpus) -> None:
                 for pair in pairs:
                     pair.read(span, expected)
                 del expected
+                release_freed_memory()
                 advance(len(span))
             for pair in pairs:
                 pair.end_chunk()
-            release_freed_memory()
 
 
 def _spans(sides: Sequence[Side], sites: Sequence[str], corpus: Corpus) -> list[range]:
