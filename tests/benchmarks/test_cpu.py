@@ -30,6 +30,7 @@ def run_toy(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_beside_transformers(run_toy, tmp_path):
     # Every token is an end token, so an engine that stopped at one would fall short.
     parameters = save_tiny(tmp_path / "tiny", "llama", eos_token_id=list(range(96))).num_parameters()

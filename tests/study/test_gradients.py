@@ -48,7 +48,9 @@ def packed(twins, tmp_path_factory):
     keep("final_norm", reference.model.norm, lambda _, output: output)
     total = (reference(torch.tensor(TOKENS)).logits * torch.tensor(PROBE)).sum()
     gradients = zip(sites, torch.autograd.grad(total, list(sites.values())), strict=True)
-    return model, total.item(), {name: (g.transpose(1, 2) if "weights" in name else g).numpy() for name, g in gradients}
+    # No edit can give weight to a later key, so those have no gradient.
+    expected = {name: (g.tril().transpose(1, 2) if "weights" in name else g).numpy() for name, g in gradients}
+    return model, total.item(), expected
 
 
 def probed(logits):
