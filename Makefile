@@ -18,10 +18,8 @@ test: .venv/has-test
 test-slow: .venv/has-test
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'slow and not llamacpp' $(ARGS)
 
-# llama.cpp is built first, or both workers would build it.
 test-llamacpp: .venv/has-test .venv/has-peers
-	$(BIN)/python -c 'from benchmarks import llamacpp; llamacpp.tool("llama-bench")'
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m llamacpp $(ARGS)
+	$(BIN)/python -m pytest -m llamacpp $(ARGS)
 
 lint: .venv/has-lint
 	$(BIN)/ruff check
