@@ -97,8 +97,8 @@ def make_request(
             raise InputError("cache_dtype is for a new cache, and one was passed in")
         check_cache(model, cache, prompts)
         length = cache.length
-    _check_fit(model, cache, lengths)
-    ends = (lengths if cache is None else _host_if_known(cache.position) + lengths).astype(np.int32)
+    ends = lengths if cache is None else _host_if_known(cache.position) + lengths
+    _check_fit(model, cache, lengths, ends)
     inputs.check_chosen(model.edits if prompts else (), ends, more=most_new - 1)
     return Request(
         model=model,
@@ -111,7 +111,7 @@ def make_request(
         cache_length=length,
         cache_dtype=cache_dtype(model, dtype) if cache is None else cache.dtype,
         needed=(lengths + most_new - 1).astype(np.int32),
-        ends=ends,
+        ends=ends.astype(np.int32),
     )
 
 
@@ -151,11 +151,10 @@ def _check_reach(model: Model, lengths: Any, limits: np.ndarray) -> None:
             raise InputError("the samples of one prompt share LongRoPE's divisors, so give them the same limit")
 
 
-def _check_fit(model: Model, cache: Cache | None, lengths: Any) -> None:
-    held = 0 if cache is None else cache.position
-    if is_traced(lengths, held):
+def _check_fit(model: Model, cache: Cache | None, lengths: Any, ends: Any) -> None:
+    if is_traced(ends):
         return
-    if (needed := (np.asarray(held) + lengths).max(initial=0)) > (context := longest_context(model.config, cache)):
+    if (needed := ends.max(initial=0)) > (context := longest_context(model.config, cache)):
         raise InputError(f"{needed} tokens do not fit in the model's context of {context}")
     if cache is not None:
         inputs.check_counts(cache, lengths)

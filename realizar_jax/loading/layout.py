@@ -79,6 +79,11 @@ class Place:
     def columns(self) -> Columns | None:
         return self.stored.columns(self.config) if self.stored.columns else None
 
+    @property
+    def uncoded(self) -> "Place":
+        """For arrays that only share the order of its rows, such as an adapter's factors."""
+        return replace(self, stored=replace(self.stored, coding=None))
+
     def take(self, name: str, tensor: HostWeight) -> HostWeight:
         """One weight out of the tensor. Whole rows move, so blocks stay packed."""
         if coding := self.stored.coding:

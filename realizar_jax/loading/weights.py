@@ -63,13 +63,13 @@ def weights_of(model: Model) -> Weights:
     check_model(model)
     if model.edits:
         raise InputError("the model has edits, which no file can hold: save the model that they were added to")
-    if any(isinstance(weight, LoraArray) for weight in model.weights.values()):
+    named = model.weights
+    if any(isinstance(weight, LoraArray) for weight in named.values()):
         raise InputError(
             "the model has an adapter attached: use lora.merge on the model without it, or lora.save for the adapter"
         )
     if is_traced(model):
         raise InputError("quantising and saving run on the host, so not under jit, vmap or grad")
-    named = model.weights
     return Weights(model.config, lambda name: _form(named[name]), lambda name: _download(named[name]))
 
 

@@ -164,7 +164,7 @@ def framed(edits: tuple[Edit, ...], prompts: Any, ends: Any) -> tuple[Edit, ...]
 
     def differs_by_row(edit: Edit) -> bool:
         listed = None if isinstance(edit.positions, Span) else edit.positions
-        arrays = jax.tree.leaves((edit.values, edit.row_values, listed))
+        arrays = jax.tree.leaves((edit.values, listed))
         return any(array.ndim > 1 and len(array) > 1 for array in arrays) or any(v.size > 1 for v in edit.row_values)
 
     prompts = prompts.astype(jnp.int32)

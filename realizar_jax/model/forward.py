@@ -229,7 +229,7 @@ def _layer_by_layer(
     logits: Logits,
 ) -> Output:
     # A captured site has all its tokens, whatever `logits` says.
-    reads_head = bool(plans(model.config, (), captures).get(None, Plan()).captures.keys() - {"embedding"})
+    reads_head = not by_site(model.config, captures).keys().isdisjoint(("final_norm", "logits"))
     passed = through_layers(
         model, source, cache, mask, positions, captures, last_only=logits == "last" and not reads_head
     )

@@ -2,15 +2,14 @@
 
 import math
 from collections import Counter
-from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from realizar_jax.generation.steps import for_prompts
 from realizar_jax.model import inputs
-from realizar_jax.model.editing import framed
 from realizar_jax.model.model import Model
 from realizar_jax.study.corpus import Corpus
 from realizar_jax.weights.lora import LoraArray
@@ -31,11 +30,12 @@ class Setup(NamedTuple):
 
 def setup_of(model: Model, cache_dtype: DTypeLike | None, name: str | None = None) -> Setup:
     sizes: Counter[str] = Counter()
-    for weight in model.weights.values():
+    weights = model.weights.values()
+    for weight in weights:
         if len(weight.shape) > 1:
             sizes[format_of(weight).name] += math.prod(weight.shape)
     types = "/".join(kind for kind, _ in sizes.most_common())
-    adapted = any(isinstance(weight, LoraArray) for weight in model.weights.values())
+    adapted = any(isinstance(weight, LoraArray) for weight in weights)
     return Setup(
         f"{name or model.config.family} ({types}{', with an adapter' * adapted}{', edited' * bool(model.edits)})",
         model.options.precision,
@@ -50,4 +50,4 @@ def prepared(model: Model, corpus: Corpus) -> Model:
     inputs.check_ids(corpus.rows, np.ones(corpus.rows.shape, bool), model.config.vocab_size)
     inputs.check_positions(model.config, None, np.ones((1, corpus.context), bool), None)
     inputs.check_chosen(model.edits, corpus.context)
-    return replace(model, edits=framed(model.edits, np.zeros(1), jnp.array([corpus.context], jnp.int32)))
+    return for_prompts(model, np.zeros(1, np.int32), jnp.array([corpus.context], jnp.int32))

@@ -1,7 +1,6 @@
 """Where each of our sites lies in a transformers model, found from its family's SafeTensors layout."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -136,7 +135,7 @@ _HALVES: dict[str, tuple[Callable[[_Modules, str], Iterator[tuple[str, Tap]]], s
 
 def _rows(place: Place, weight: str) -> np.ndarray:
     """Which rows of a fused tensor are this weight's."""
-    plain = replace(place, stored=replace(place.stored, coding=None))
+    plain = place.uncoded
     numbers = np.arange(plain.shape[0], dtype=np.float32)[:, None]
     return plain.take(weight, HostWeight.from_values(numbers)).values()[:, 0].astype(np.intp)
 

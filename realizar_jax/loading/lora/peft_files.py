@@ -135,13 +135,8 @@ def _swapped_if_table(place: Place, a: np.ndarray, b: np.ndarray) -> tuple[np.nd
     return (b.T, a.T) if _suffixes(place) == _OF_A_TABLE else (a, b)
 
 
-def _uncoded(place: Place) -> Place:
-    """Factors are not transposed, even where their matrix is."""
-    return replace(place, stored=replace(place.stored, coding=None))
-
-
 def _rows(place: Place, name: str, b: np.ndarray) -> np.ndarray:
-    return _uncoded(place).take(name, HostWeight.from_values(b)).data
+    return place.uncoded.take(name, HostWeight.from_values(b)).data
 
 
 def _joined(place: Place, factors: Mapping[str, Factors]) -> Factors:
@@ -156,7 +151,7 @@ def _joined(place: Place, factors: Mapping[str, Factors]) -> Factors:
         if each := factors.get(name):
             b[:, start : start + each.rank] = each.b * (each.scale / first.scale)
             start += 0 if shared else each.rank
-    b = _uncoded(place).join(list(map(HostWeight.from_values, parts))).data
+    b = place.uncoded.join(list(map(HostWeight.from_values, parts))).data
     return Factors(a, b, first.scale)
 
 
@@ -210,7 +205,7 @@ def _values(path: Path, name: str, tensor: Tensor) -> np.ndarray:
 
 
 def _check_shapes(what: str, place: Place, a: np.ndarray, b: np.ndarray) -> None:
-    outputs, inputs = shape = _uncoded(place).shape
+    outputs, inputs = shape = place.uncoded.shape
     if (a.shape, b.shape) != ((len(a), inputs), (outputs, len(a))):
         raise FileError(f"{what} have shapes {a.shape} and {b.shape}, and this model's matrix has {shape}")
 
