@@ -77,7 +77,7 @@ class FloatArithmetic(Arithmetic):
         for index, operand in enumerate(self.operands(format)):
             weights = fetch(operand)
             for record, sums in zip(records, totals, strict=True):
-                activation = (record + 4 * index).load(F32).splat(self.isa.lanes)
+                activation = self.isa.broadcast(record, index, F32)
                 for weight, total in zip(weights, sums, strict=True):
                     total.value = self._add_product(total.value, weight.view(F32), activation)
 
@@ -171,7 +171,7 @@ class ByteArithmetic(Arithmetic):
         for column in range(*span, 4):
             weights = fetch(("codes", column))
             for record, token_sums in zip(records, sums, strict=True):
-                activations = (record + column).load(I32).splat(lanes)
+                activations = self.isa.broadcast(record, column // 4, I32)
                 for codes, byte_sums in zip(weights, token_sums, strict=True):
                     byte_sums.add(codes, activations)
                     if self.keeps_totals_in_memory(len(records)):
@@ -184,7 +184,7 @@ class ByteArithmetic(Arithmetic):
     def _bias(self, format: Format) -> int:
         """What makes signed levels unsigned, unless they fill a byte and the instruction can take them as they are."""
         assert isinstance(format, BlockFormat)
-        stays_signed = format.level_bits == 8 and self.isa.byte_sums.takes_signed_codes
+        stays_signed = format.level_bits == 8 and self.isa.takes_signed_codes
         return 2 ** (format.level_bits - 1) if format.signed and not stays_signed else 0
 
 
@@ -228,7 +228,7 @@ class WordArithmetic(ByteArithmetic):
     def _byte_sums(
         self, format: BlockFormat, fetch: Fetch, records: Sequence[Value], span: tuple[int, int], vectors: int
     ) -> list[list[Value]]:
-        lanes, code = self.isa.lanes, records[0].code
+        lanes = self.isa.lanes
         row_products = fetch(("products", 0))
         sums = [[row + (record + self._PRODUCTS).load(I32) for row in row_products] for record in records]
         for column in range(0, GROUP, 4):
@@ -238,7 +238,7 @@ class WordArithmetic(ByteArithmetic):
                     (record + self._WORDS + 2 * column + half).load(I32).splat(lanes).view(I16) for half in (0, 4)
                 )
                 for index, (first, second) in enumerate(weights):
-                    token_sums[index] = code.pin(
+                    token_sums[index] = self.isa.pin(
                         token_sums[index] + self.isa.word_dot(first.view(I16) + odd, second.view(I16) + even)
                     )
         return sums
@@ -251,7 +251,7 @@ def method_for(isa: InstructionSet, rounding: Rounding, formats: Sequence[Format
             format.signed and not format.has_minimum and (format.level_bits, format.group, format.zero) == (8, GROUP, 0)
         )
 
-    suits = rounding == "int8" and isa.byte_sums.takes_signed_codes and tokens > 2 * isa.byte_tile
+    suits = rounding == "int8" and not isa.has_byte_dot and tokens > 2 * isa.byte_tile
     return "int8 as words" if suits and all(map(fills_a_byte, formats)) else rounding
 
 

@@ -312,7 +312,7 @@ class _Task:
         pairs = list(itertools.product(range(len(sums)), range(count)))
         for query, index in sorted(pairs, key=lambda pair: pair[1]) if len(sums) < count else pairs:
             total = vectors(index).fma(numbers(query), sums[query][index].value)
-            sums[query][index].value = self.code.pin(total) if self.isa.has_few_registers else total
+            sums[query][index].value = self.isa.pin(total) if self.isa.has_few_registers else total
 
     def _soften(self, row: Value, query: Value, seen: Value) -> None:
         """Turn a query's scores into weights, and note by how much its earlier ones have shrunk."""

@@ -251,11 +251,10 @@ class Code:
             target = callee.pointing_to(signature)
         return Value(self, self.builder.call(target, [argument.raw for argument in arguments]))
 
-    def pin(self, value: Value) -> Value:
-        """The same value, computed by this point. No load moves across it. It costs no instruction."""
-        return Value(
-            self, self.builder.asm(ir.FunctionType(value.type, [value.type]), "", "=v,0,~{memory}", [value.raw], True)
-        )
+    def assembly(self, text: str, constraints: str, result: ir.Type, *arguments: Value) -> Value:
+        """Inline assembly, which stays where it is written."""
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        return Value(self, self.builder.asm(signature, text, constraints, [value.raw for value in arguments], True))
 
     def finish(self, result: Value | None = None) -> None:
         """Return from the function."""

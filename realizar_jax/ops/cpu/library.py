@@ -93,7 +93,7 @@ def _version() -> str:
 
 def _machine(isa: InstructionSet) -> llvm.TargetMachine:
     features = ",".join(f"+{feature}" for feature in isa.features)
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine("x86-64-v3", features, jit=True)
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(isa.cpu, features, jit=True)
 
 
 def _compile(generator: Generator, name: str, isa: InstructionSet, parameters: tuple[Hashable, ...]) -> bytes:

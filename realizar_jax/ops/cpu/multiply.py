@@ -53,7 +53,7 @@ def write_direct_multiply(
     output.clear(tile * ROW_BYTES)
     with _tiles(output, arithmetic, tile, vectors, columns, step) as (start, first_row, totals):
         address = panel + panel_bytes(format, start)
-        blocks = [PanelBlock(format, address, first_row + v * isa.lanes, isa.lanes) for v in range(vectors)]
+        blocks = [PanelBlock(format, address, first_row + v * isa.lanes, isa) for v in range(vectors)]
         for offset in range(0, step, GROUP):
             _prefetch_group(format, address, offset, first_row, vectors * isa.lanes)
             fetch = _unpacker(arithmetic, blocks, offset)
@@ -61,7 +61,7 @@ def write_direct_multiply(
             if not arithmetic.keeps_totals_in_memory(tile):
                 # Left free, LLVM interleaves a block's groups and runs out of registers.
                 for total in itertools.chain(*totals):
-                    total.value = code.pin(total.value)
+                    total.value = isa.pin(total.value)
     code.finish()
 
 
@@ -71,7 +71,7 @@ def write_stage(module: ir.Module, name: str, isa: InstructionSet, method: Metho
     panel, columns, buffer = code.arguments
     operands, step = arithmetic.operands(format), block_columns(format)
     with code.loop(columns, step=step) as start, code.loop(PANEL_ROWS, step=isa.lanes) as first_row:
-        block = PanelBlock(format, panel + panel_bytes(format, start), first_row, isa.lanes)
+        block = PanelBlock(format, panel + panel_bytes(format, start), first_row, isa)
         staged = buffer + start // GROUP * (len(operands) * ROW_BYTES) + 4 * first_row
         for offset in range(0, step, GROUP):
             _prefetch_group(format, block.address, offset, first_row, isa.lanes)

@@ -6,8 +6,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from realizar_jax.ops.cpu import tables
 from realizar_jax.ops.cpu.emit import F16, F32, I16, I32, Value
+from realizar_jax.ops.cpu.isa import InstructionSet
 from realizar_jax.weights.codes import EACH_BYTE, Codebook, byte_of
 from realizar_jax.weights.formats import BlockFormat, FloatFormat, Format
 from realizar_jax.weights.packed import COLUMN_MULTIPLE
@@ -32,12 +32,12 @@ class PanelBlock:
     format: Format
     address: Value
     first_row: Value
-    lanes: int
+    isa: InstructionSet
     _known: dict[Hashable, Any] = field(default_factory=dict)
 
     def load(self, offset: int, size: int = WORD_BYTES) -> Value:
         """The word of `size` bytes that each row has at `offset`."""
-        words = (self.address + self.first_row * size + offset * PANEL_ROWS).load(ir.IntType(8 * size), self.lanes)
+        words = (self.address + self.first_row * size + offset * PANEL_ROWS).load(ir.IntType(8 * size), self.isa.lanes)
         return words.extend(I32)
 
     def codes(self, column: int, bias: int = 0) -> Value:
@@ -47,7 +47,7 @@ class PanelBlock:
         def unpack() -> Value:
             codes = format.codes.four(self, column)
             if format.levels:
-                return tables.look_up_bytes([level + bias for level in format.levels], codes)
+                return self.isa.look_up_bytes([level + bias for level in format.levels], codes)
             return codes ^ bias * EACH_BYTE
 
         return self._once(("codes", column, bias), unpack)
@@ -94,7 +94,7 @@ class PanelBlock:
 
         def look_up() -> list[Value]:
             indices = [codebook.index(self, first + place) for place in range(_ENTRIES_AT_ONCE)]
-            return tables.look_up_halves(codebook.entries.tolist(), indices)
+            return self.isa.look_up_halves(codebook.entries.tolist(), indices)
 
         return self._once(("entries", first), look_up)[number - first]
 

@@ -22,7 +22,7 @@ from realizar_jax.ops.cpu.isa import InstructionSet
 from realizar_jax.ops.cpu.xla_abi import Handler, Struct, call_api
 
 _BOARDS = 8  # With more callers than this at once, the rest work alone.
-_LINGER_TICKS = 2_000_000  # Of the cycle counter: under a millisecond, which spans the gap between two tokens.
+_LINGER_MICROSECONDS = 1000  # Spans the gap between two tokens.
 _SPINS_BEFORE_YIELD = 4096
 # A board's fields. Those that different threads write lie on different cache lines.
 _UNCLAIMED, _COUNT, _TASK, _CLOSURE, _SHARES, _DONE, _TAKEN = 0, 8, 16, 24, 32, CACHE_LINE, 2 * CACHE_LINE
@@ -71,7 +71,7 @@ def write_pool(module: ir.Module, name: str, isa: InstructionSet, limit: int) ->
     kind = ir.ArrayType(I8, _HELPERS + CACHE_LINE)
     state = ir.GlobalVariable(module, kind, "state")
     state.initializer, state.linkage, state.align = ir.Constant(kind, None), "internal", CACHE_LINE
-    helper = _write_helper(module, state)
+    helper = _write_helper(module, isa, state)
 
     code = Code(module, name, [POINTER, POINTER, POINTER, I64])
     frame, (task, closure, count) = Struct("CallFrame", code.arguments[0]), code.arguments[1:]
@@ -89,34 +89,34 @@ def write_pool(module: ir.Module, name: str, isa: InstructionSet, limit: int) ->
             _write(board + _UNCLAIMED, count, "seq_cst")
             _summon(frame, code.address_of(state) + _HELPERS, threads - 1, helper)
             _work(board)
-            _wait(board + _DONE, count)
+            _wait(isa, board + _DONE, count)
             _write(board + _TAKEN, code.value(0))
             code.finish()
     code.call(task, VOID, closure, code.value(0), count)
     code.finish()
 
 
-def _write_helper(module: ir.Module, state: ir.GlobalVariable) -> ir.Function:
+def _write_helper(module: ir.Module, isa: InstructionSet, state: ir.GlobalVariable) -> ir.Function:
     code = Code(module, "helper", [POINTER])
     code.function.linkage = "internal"
     boards = code.address_of(state)
 
     def now() -> Value:
-        return code.call("llvm.readcyclecounter", I64)
+        return isa.microseconds(code)
 
     def work_if_any(then: Any) -> None:
         with code.loop(_HELPERS, step=_BOARD_BYTES) as offset, code.when(_read(boards + offset + _UNCLAIMED) > 0):
             _work(boards + offset)
             then()
 
-    deadline = Variable(now() + _LINGER_TICKS)
+    deadline = Variable(now() + _LINGER_MICROSECONDS)
 
     def stay() -> None:
-        deadline.value = now() + _LINGER_TICKS
+        deadline.value = now() + _LINGER_MICROSECONDS
 
     with code.repeat(lambda: now() < deadline.value):
         work_if_any(then=stay)
-        _pause(code)
+        isa.pause(code)
     _add(boards + _HELPERS, code.value(-1))
     work_if_any(then=lambda: None)  # A loop posted just now has counted on this helper.
     code.finish()
@@ -145,18 +145,14 @@ def _work(board: Value) -> None:
             _add(board + _DONE, claim)
 
 
-def _wait(done: Value, count: Value) -> None:
+def _wait(isa: InstructionSet, done: Value, count: Value) -> None:
     code = done.code
     spins = Variable(code.value(0))
     with code.repeat(lambda: _read(done) < count):
-        _pause(code)
+        isa.pause(code)
         spins.value += 1
         with code.when(spins.value > _SPINS_BEFORE_YIELD):  # The helper may have lost its core to us.
             code.call("sched_yield", I32)
-
-
-def _pause(code: Code) -> None:
-    code.call("llvm.x86.sse2.pause", VOID)
 
 
 def _read(address: Value) -> Value:
