@@ -14,7 +14,7 @@ from llvmlite import ir
 from realizar_jax.errors import InputError
 from realizar_jax.ops.cpu.emit import Code, Value
 
-_FAMILIES = {"x86_64": "x86"}
+_FAMILIES = {"x86_64": "x86", "aarch64": "neon", "arm64": "neon"}
 """The module for each `platform.machine()`. It has `SETS`, best first, and `host_features()`."""
 
 

@@ -36,12 +36,8 @@ def instruction_set() -> InstructionSet | None:
 
 
 def link(generator: Generator, isa: InstructionSet, *parameters: Hashable) -> str:
-    """Load a function, and give the name by which other kernels can call it.
-
-    The name covers all that the code depends on, since XLA's compilation cache remembers a kernel by name alone.
-    """
-    digest = hashlib.sha256(repr((_version(), isa.name, parameters)).encode()).hexdigest()[:20]
-    name = f"realizar_{generator.__name__.removeprefix('write_')}_{digest}"
+    """Load a function, and give the name by which other kernels can call it."""
+    name = _name(generator, isa, parameters)
     with _lock:
         if name not in _addresses:
             machine_code = _cached(name, lambda: _compile(generator, name, isa, parameters))
@@ -75,13 +71,19 @@ def _obstacle() -> str | None:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     if os.name != "posix" or not instruction_sets.supported():
-        return "its kernels need Linux or macOS on an x86-64 processor with AVX2"
+        return "its kernels need Linux or macOS on x86-64 with AVX2 or on Arm with the dot product"
     try:
         llvm.check_jit_execution()
         difference = xla_abi.mismatch(xla_abi.installed_header())
     except OSError as error:
         return str(error)
     return difference and f"this jaxlib's foreign function interface is not the one it knows ({difference})"
+
+
+def _name(generator: Generator, isa: InstructionSet, parameters: tuple[Hashable, ...]) -> str:
+    """It covers all that the code depends on, since XLA's compilation cache remembers a kernel by name alone."""
+    digest = hashlib.sha256(repr((_version(), isa.name, parameters)).encode()).hexdigest()[:20]
+    return f"realizar_{generator.__name__.removeprefix('write_')}_{digest}"
 
 
 @functools.cache

@@ -47,6 +47,7 @@ def test_each_way_of_unpacking_as_the_weights_stream_past(each_isa):
         "avx512-vnni": ["Q4_1", "TQ1_0", "IQ4_NL"],
         "avx-vnni": ["Q1_0", "NVFP4", "IQ1_S"],
         "avx2": ["APR_Q8", "Q2_K", "IQ4_NL", "IQ3_XXS"],
+        "neon": ["APR_Q8", "Q3_K", "IQ4_NL", "IQ2_S"],
     }
     assert_multiplies(types[each_isa], (1, 1))
 
