@@ -24,6 +24,7 @@ from realizar_jax.weights.codes import (
     Place,
     Plane,
     Trits,
+    Word,
     bits,
     flip_all,
     flip_each,
@@ -49,8 +50,20 @@ class BlockFormat(ABC):
     def __repr__(self) -> str:
         return f"BlockFormat({self.name!r})"
 
+    @property
     @abstractmethod
-    def scale(self, block: Block, group: Place) -> Floats: ...
+    def has_factors(self) -> bool: ...
+
+    @abstractmethod
+    def d(self, block: Block, group: Place) -> Floats:
+        """The scale, before any factor. With factors, all groups of a block have the same."""
+
+    @abstractmethod
+    def factor(self, block: Block, group: Place) -> Word: ...
+
+    def scale(self, block: Block, group: Place) -> Floats:
+        d = self.d(block, group)
+        return d * block.to_float(self.factor(block, group)) if self.has_factors else d
 
     @cached_property
     def spans(self) -> dict[str, slice]:
@@ -72,7 +85,13 @@ class BlockFormat(ABC):
 
     @property
     def level_bits(self) -> int:
-        return 1 + max(map(abs, self.levels)).bit_length() if self.levels else self.codes.bits
+        return 1 + self.largest_level.bit_length() if self.levels else self.codes.bits
+
+    @property
+    def largest_level(self) -> int:
+        """By magnitude."""
+        zero = 2 ** (self.codes.bits - 1) if self.codes.signed else self.zero
+        return max(map(abs, self.levels or (zero, 2**self.codes.bits - 1 - zero)))
 
     @property
     def has_minimum(self) -> bool:
@@ -108,10 +127,16 @@ class LinearFormat(BlockFormat):
     """A scale for each group, followed by a minimum for each if the block has `dmin`."""
     factor_zero: int = 0
 
-    def scale(self, block: Block, group: Place) -> Floats:
-        if not self.factors:
-            return _half(block, "d")
-        return _half(block, "d") * block.to_float(self.factors.one(block, group) - self.factor_zero)
+    @property
+    def has_factors(self) -> bool:
+        return self.factors is not None
+
+    def d(self, block: Block, group: Place) -> Floats:
+        return _half(block, "d")
+
+    def factor(self, block: Block, group: Place) -> Word:
+        assert self.factors
+        return self.factors.one(block, group) - self.factor_zero
 
     def minimum(self, block: Block, group: Place) -> Floats:
         if not self.factors:
@@ -121,12 +146,21 @@ class LinearFormat(BlockFormat):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CodedFormat(BlockFormat):
-    """Any other type: it brings an expression for its scales."""
+    """Any other type: it brings an expression for its scales, and one for their factors if it has them."""
 
     scales: Expression
+    factors: Expression | None = None
 
-    def scale(self, block: Block, group: Place) -> Floats:
+    @property
+    def has_factors(self) -> bool:
+        return self.factors is not None
+
+    def d(self, block: Block, group: Place) -> Floats:
         return self.scales(block, group)
+
+    def factor(self, block: Block, group: Place) -> Word:
+        assert self.factors
+        return self.factors(block, group)
 
 
 @dataclass(frozen=True)
@@ -151,13 +185,16 @@ def _d_alone(block: Block, group: Place) -> Floats:
     return _half(block, "d")
 
 
-def _odd_multiples(factor: Expression, unit: float, d: Expression = _d_alone) -> Expression:
-    return lambda block, group: d(block, group) * unit * block.to_float(2 * factor(block, group) + 1)
+def _d_over(divisor: int, d: Expression = _d_alone) -> Expression:
+    return lambda block, group: d(block, group) * (1 / divisor)
 
 
-def _iq4_xs_scale(block: Block, group: Place) -> Floats:
-    factor = bits(block, "factors_low", 4 * group, 4) | bits(block, "factors_high", 2 * group, 2) << 4
-    return _half(block, "d") * block.to_float(factor - 32)
+def _odd(rank: Expression) -> Expression:
+    return lambda block, group: 2 * rank(block, group) + 1
+
+
+def _iq4_xs_factor(block: Block, group: Place) -> Word:
+    return (bits(block, "factors_low", 4 * group, 4) | bits(block, "factors_high", 2 * group, 2) << 4) - 32
 
 
 def _half_e8m0(block: Block, group: Place) -> Floats:
@@ -294,7 +331,8 @@ _CODED = (
         256,
         {"d": 2, "factors_high": 2, "factors_low": 4, "low": 128},
         _NIBBLES,
-        _iq4_xs_scale,
+        _d_alone,
+        _iq4_xs_factor,
         levels=_IQ4_LEVELS,
     ),
     CodedFormat(
@@ -302,7 +340,8 @@ _CODED = (
         256,
         {"d": 2, "low": 64, "high": 8, "signs": 32, "factors": 4},
         Codebook("IQ3_S", 4, _byte_under(_every("high", 1, 1)), _every("signs", 8, 8), flip_each),
-        _odd_multiples(_every("factors", 4, 4), 1),
+        _d_alone,
+        _odd(_every("factors", 4, 4)),
         levels=_mirrored(1, 3, 5, 7, 9, 11, 13, 15),
     ),
     CodedFormat(
@@ -310,7 +349,8 @@ _CODED = (
         256,
         {"d": 2, "low": 64, "groups": 32},
         Codebook("IQ3_XXS", 4, _every("low", 8, 8), _in_fours("groups", 32, 7), flip_evenly),
-        _odd_multiples(_every("groups", 32, 4, start=28), 1 / 4),
+        _d_over(4),
+        _odd(_every("groups", 32, 4, start=28)),
         levels=_mirrored(4, 12, 20, 28, 36, 44, 52, 62),
     ),
     CodedFormat(
@@ -318,7 +358,8 @@ _CODED = (
         256,
         {"d": 2, "low": 32, "signs": 32, "high": 8, "factors": 8},
         Codebook("IQ2_S", 8, _byte_under(_every("high", 2, 2)), _every("signs", 8, 8), flip_each),
-        _odd_multiples(_every("factors", 4, 4), 1 / 8),
+        _d_over(8),
+        _odd(_every("factors", 4, 4)),
         levels=_IQ2_LEVELS,
         group=16,
     ),
@@ -327,7 +368,8 @@ _CODED = (
         256,
         {"d": 2, "low": 64, "factors": 8},
         Codebook("IQ2_XS", 8, _every("low", 16, 9), _every("low", 16, 7, start=9), flip_evenly),
-        _odd_multiples(_every("factors", 4, 4), 1 / 8),
+        _d_over(8),
+        _odd(_every("factors", 4, 4)),
         levels=_IQ2_LEVELS,
         group=16,
     ),
@@ -336,7 +378,8 @@ _CODED = (
         256,
         {"d": 2, "groups": 64},
         Codebook("IQ2_XXS", 8, _in_fours("groups", 64, 8), _in_fours("groups", 64, 7, start=32), flip_evenly),
-        _odd_multiples(_every("groups", 64, 4, start=60), 1 / 8),
+        _d_over(8),
+        _odd(_every("groups", 64, 4, start=60)),
         levels=_IQ2_LEVELS,
     ),
     CodedFormat(
@@ -344,7 +387,8 @@ _CODED = (
         256,
         {"low": 32, "high": 16, "factors": 8},
         Codebook("IQ1_M", 8, _byte_under(_every("high", 4, 3)), _every("high", 4, 1, start=3), flip_all),
-        _odd_multiples(_in_fours("factors", 16, 3), 1 / 8, _iq1_m_d),
+        _d_over(8, _iq1_m_d),
+        _odd(_in_fours("factors", 16, 3)),
         levels=_IQ1_LEVELS,
         group=16,
     ),
@@ -359,7 +403,8 @@ _CODED = (
             lambda block, number: bits(block, "groups", number // 4 * 16 + 15, 1),
             flip_all,
         ),
-        _odd_multiples(_every("groups", 16, 3, start=12), 1 / 8),
+        _d_over(8),
+        _odd(_every("groups", 16, 3, start=12)),
         levels=_IQ1_LEVELS,
     ),
     # An APR file has one scale for the whole tensor. Every block repeats it, so that rows can move like any others.

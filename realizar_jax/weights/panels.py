@@ -34,7 +34,7 @@ class PanelArray(PackedArray):
     def storage(cls, format: Format, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
         panels, columns = -(-count_rows(shape) // PANEL_ROWS), shape[-1]
         if isinstance(format, FloatFormat):
-            per_word = WORD_BYTES // format.block_bytes
+            per_word = _float_word_bytes(format) // format.block_bytes
             return jax.ShapeDtypeStruct((panels, columns // per_word, PANEL_ROWS, per_word), format.dtype)
         return jax.ShapeDtypeStruct((panels, columns // format.block, PANEL_ROWS * format.block_bytes), np.uint8)
 
@@ -82,6 +82,11 @@ def pack_panels(
     return panels.view(storage.dtype).reshape(storage.shape)
 
 
+def _float_word_bytes(format: FloatFormat) -> int:
+    """Processors widen a run of float16 in one step, and take bfloat16 in pairs."""
+    return format.block_bytes if format.name == "F16" else WORD_BYTES
+
+
 def _in_panel(span: slice) -> slice:
     return slice(span.start * PANEL_ROWS, span.stop * PANEL_ROWS)
 
@@ -89,7 +94,8 @@ def _in_panel(span: slice) -> slice:
 def _interleave(format: Format, source: np.ndarray, panels: np.ndarray) -> None:
     count = len(panels)
     if isinstance(format, FloatFormat):
-        panels.view("u4").reshape(count, -1, PANEL_ROWS)[...] = source.view("u4").swapaxes(1, 2)
+        word = f"u{_float_word_bytes(format)}"
+        panels.view(word).reshape(count, -1, PANEL_ROWS)[...] = source.view(word).swapaxes(1, 2)
         return
     blocks = format.from_file(source.reshape(count, PANEL_ROWS, -1, format.block_bytes))
     panels = panels.reshape(count, -1, PANEL_ROWS * format.block_bytes)

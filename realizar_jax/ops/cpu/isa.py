@@ -5,7 +5,7 @@ import importlib
 import os
 import platform
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -16,25 +16,6 @@ from realizar_jax.ops.cpu.emit import Code, Value
 
 _FAMILIES = {"x86_64": "x86", "aarch64": "neon", "arm64": "neon"}
 """The module for each `platform.machine()`. It has `SETS`, best first, and `host_features()`."""
-
-
-class ByteSums:
-    """Each 32-bit lane sums products of four weight codes and four signed activations."""
-
-    def __init__(self, isa: "InstructionSet", start: Callable[[], Value]) -> None:
-        """`start` is called as late as can be, since its value takes a register."""
-        self._isa, self._start = isa, start
-        self._total: Value | None = None
-
-    def add(self, codes: Value, activations: Value) -> None:
-        self._total = self._isa.byte_dot(self.total(), codes, activations)
-
-    def pin(self) -> None:
-        """Finish what has been added before going on."""
-        self._total = self._isa.pin(self.total())
-
-    def total(self) -> Value:
-        return self._start() if self._total is None else self._total
 
 
 @dataclass(frozen=True)
@@ -52,9 +33,9 @@ class InstructionSet(ABC):
     float_tile: int
     attention_vectors: int
     has_byte_dot: bool = True
-    """Without one, a set has `word_dot` and `byte_sums` of its own."""
+    """Without one, a set has `pair_dot` and `word_dot`."""
     takes_signed_codes: bool = False
-    """Whether its byte sums take codes that fill a byte as signed, like the activations."""
+    """Whether its products take codes that fill a byte as signed, like the activations."""
     has_bfloat16_dot: bool = False
 
     cpu: ClassVar[str]
@@ -75,12 +56,13 @@ class InstructionSet(ABC):
         """One 32-bit entry of a row, in every lane. The row is a whole number of 16 bytes."""
         return (row + 4 * index).load(element).splat(self.lanes)
 
-    def byte_sums(self, start: Callable[[], Value], code_bits: int) -> ByteSums:
-        return ByteSums(self, start)
-
     @abstractmethod
     def byte_dot(self, total: Value, codes: Value, activations: Value) -> Value:
         """Add the four products of bytes in each lane."""
+
+    def pair_dot(self, codes: Value, activations: Value, *, signed: bool) -> Value:
+        """The sum of the two products of bytes in each 16 bits. Activations are signed, and codes may be."""
+        raise NotImplementedError
 
     def word_dot(self, left: Value, right: Value) -> Value:
         """The sum of the two products of 16-bit integers in each lane."""

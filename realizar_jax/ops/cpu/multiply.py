@@ -12,9 +12,10 @@ from contextlib import contextmanager
 from llvmlite import ir
 
 from realizar_jax.ops.cpu import library
-from realizar_jax.ops.cpu.arithmetic import GROUP, Arithmetic, Fetch, Method, Totals, arithmetic_for
+from realizar_jax.ops.cpu.arithmetic import GROUP, Arithmetic, Fetch, Method, Totals
 from realizar_jax.ops.cpu.emit import CACHE_LINE, F32, I32, I64, POINTER, VOID, Code, Value, Variable, ceil_div
 from realizar_jax.ops.cpu.isa import InstructionSet
+from realizar_jax.ops.cpu.methods import arithmetic_for
 from realizar_jax.ops.cpu.panel_block import PanelBlock, block_columns, panel_bytes
 from realizar_jax.weights.formats import Format
 from realizar_jax.weights.panels import PANEL_ROWS
@@ -90,7 +91,8 @@ def write_staged_multiply(
     span = max(1, _STAGE_VECTORS * 4 * isa.lanes // group_bytes * GROUP // step) * step
     buffer = code.stack(span // GROUP * group_bytes)
     output.clear(tiles * (tile * ROW_BYTES))
-    stride = ceil_div(GROUP * format.block_bytes * 2 * isa.lanes // format.block, tiles)
+    share = GROUP * format.block_bytes * 2 * isa.lanes // format.block
+    stride = ceil_div(share, tiles)
     with code.loop(columns, step=span) as start:
         count = (columns - start).minimum(span)
         code.call(stage, VOID, panel + panel_bytes(format, start), count, buffer)
@@ -105,7 +107,7 @@ def write_staged_multiply(
             ):
                 staged = buffer + group * group_bytes + 4 * first_row
                 if arithmetic.keeps_totals_in_memory(tile):  # Otherwise this inner loop would spill them.
-                    with code.loop(stride, step=CACHE_LINE) as line:
+                    for line in range(0, ceil_div(share, 2), CACHE_LINE):
                         (ahead.value + line).prefetch(2)
                     ahead.value += stride
 

@@ -1,14 +1,15 @@
 """Unpacking one block of a panel in registers, from the format's description. Each lane is one row."""
 
+import functools
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llvmlite import ir
 
 from realizar_jax.ops.cpu.emit import F16, F32, I16, I32, Value
 from realizar_jax.ops.cpu.isa import InstructionSet
-from realizar_jax.weights.codes import EACH_BYTE, Codebook, byte_of
+from realizar_jax.weights.codes import EACH_BYTE, Codebook, Expression, byte_of
 from realizar_jax.weights.formats import BlockFormat, FloatFormat, Format
 from realizar_jax.weights.packed import COLUMN_MULTIPLE
 from realizar_jax.weights.panels import PANEL_ROWS, WORD_BYTES
@@ -33,6 +34,7 @@ class PanelBlock:
     address: Value
     first_row: Value
     isa: InstructionSet
+    keeps_words: bool = False
     _known: dict[Hashable, Any] = field(default_factory=dict)
 
     def load(self, offset: int, size: int = WORD_BYTES) -> Value:
@@ -42,7 +44,7 @@ class PanelBlock:
 
     def codes(self, column: int, bias: int = 0) -> Value:
         """Four columns, one in each byte: their codes, or their levels if there is a table. `bias` is added."""
-        format = self._quantised
+        format = self.quantised
 
         def unpack() -> Value:
             codes = format.codes.four(self, column)
@@ -53,28 +55,37 @@ class PanelBlock:
         return self._once(("codes", column, bias), unpack)
 
     def scale(self, column: int) -> Value:
-        group = column // self._quantised.group
-        return self._once(("scale", group), lambda: self._quantised.scale(self, group))
+        return self._of_group(self.quantised.scale, column)
+
+    def d(self, column: int) -> Value:
+        return self._of_group(self.quantised.d, column)
+
+    def factor(self, column: int) -> Value:
+        return self._of_group(self.quantised.factor, column)
 
     def minimum(self, column: int) -> Value:
-        group = column // self._quantised.group
-        return self._once(("minimum", group), lambda: self._quantised.minimum(self, group))
+        return self._of_group(self.quantised.minimum, column)
+
+    def _of_group(self, expression: Expression, column: int) -> Value:
+        """All groups read these words from one load, so that LLVM shares what they work out alike."""
+        group, keeping = column // self.quantised.group, replace(self, keeps_words=True)
+        return self._once((expression, group), lambda: expression(keeping, group))
 
     def value(self, column: int) -> Value:
         """One column's weights, as float32."""
         format = self.format
         if isinstance(format, FloatFormat):
+            if format.name == "F16":
+                return self.as_float16(self.load(2 * column, 2))
             word, half = divmod(column * format.block_bytes, WORD_BYTES)
             bits = self.load(word * WORD_BYTES)
-            if format.name == "F16":
-                return self.as_float16(bits >> 8 * half)
             return (bits if format.name == "F32" else bits & ~0xFFFF if half else bits << 16).view(F32)
         code = byte_of(self.codes(column - column % 4), column % 4, signed=format.signed)
         level, scale = self.to_float(code - format.zero), self.scale(column)
         return level.fma(scale, -self.minimum(column)) if format.has_minimum else level * scale
 
     @property
-    def _quantised(self) -> BlockFormat:
+    def quantised(self) -> BlockFormat:
         assert isinstance(self.format, BlockFormat)
         return self.format
 
@@ -85,8 +96,9 @@ class PanelBlock:
         return self._known[key]
 
     def word(self, field: str, index: int = 0) -> Value:
-        size = self._quantised.word_bytes(field)
-        return self.load(self._quantised.spans[field].start + int(index) * size, size)
+        size = self.quantised.word_bytes(field)
+        load = functools.partial(self.load, self.quantised.spans[field].start + int(index) * size, size)
+        return self._once((field, int(index)), load) if self.keeps_words else load()
 
     def entry(self, codebook: Codebook, number: int) -> Value:
         """Neighbours are looked up together, since they then share the passes over the codebook."""

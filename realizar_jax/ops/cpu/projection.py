@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from llvmlite import ir
 
 from realizar_jax.ops.cpu import library, maths
-from realizar_jax.ops.cpu.arithmetic import GROUP, Arithmetic, ByteArithmetic, Method, arithmetic_for, method_for
+from realizar_jax.ops.cpu.arithmetic import GROUP, Arithmetic, Method
+from realizar_jax.ops.cpu.byte_arithmetic import ByteArithmetic
 from realizar_jax.ops.cpu.emit import F32, I8, VOID, Value, Variable, ceil_div, vector
 from realizar_jax.ops.cpu.isa import InstructionSet
+from realizar_jax.ops.cpu.methods import arithmetic_for, method_for
 from realizar_jax.ops.cpu.multiply import ROW_BYTES, link_multiply, tile_size
 from realizar_jax.ops.cpu.panel_block import panel_bytes
 from realizar_jax.ops.cpu.pool import link_pool, parallel

@@ -1,60 +1,30 @@
 """The instruction sets of x86-64, from AVX2 on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import llvmlite.binding as llvm
 
 from realizar_jax.ops.cpu.emit import I8, I16, I32, I64, VOID, Code, Value, vector
-from realizar_jax.ops.cpu.isa import ByteSums, InstructionSet
+from realizar_jax.ops.cpu.isa import InstructionSet
 
 _SHUFFLE_BYTES = 16
 _PERMUTE_ENTRIES = 64
 _CYCLES_A_MICROSECOND = 2048  # The counter runs at the processor's base speed, so this is right within a factor of two.
 
 
-class PairedByteSums(ByteSums):
-    """Without VNNI, pairs of products gather in 16 bits for as long as they cannot overflow."""
-
-    def __init__(self, isa: InstructionSet, start: Callable[[], Value], code_bits: int) -> None:
-        super().__init__(isa, start)
-        self._code_bits = code_bits
-        self._room = (2**15 - 1) // (2 * 127 * min(2**code_bits - 1, 128))
-        self._pairs: Value | None = None
-        self._held = 0
-
-    def add(self, codes: Value, activations: Value) -> None:
-        code, codes, activations = codes.code, codes.view(I8), activations.view(I8)
-        if self._code_bits == 8:  # The first operand is unsigned, so its sign moves to the second.
-            activations = code.call("llvm.x86.avx2.psign.b", codes.type, activations, codes)
-            codes = (codes < 0).select(-codes, codes)
-        pairs = code.call("llvm.x86.avx2.pmadd.ub.sw", vector(I16, 16), codes, activations)
-        self._pairs = pairs if self._pairs is None else self._pairs + pairs
-        self._held += 1
-        if self._held == self._room:
-            self.total()
-
-    def pin(self) -> None:
-        if self._pairs is None:
-            super().pin()
-        else:
-            self._pairs = self._isa.pin(self._pairs)
-
-    def total(self) -> Value:
-        if (pairs := self._pairs) is not None:
-            self._total = super().total() + self._isa.word_dot(pairs, pairs.code.value(1, pairs.type))
-            self._pairs, self._held = None, 0
-        return super().total()
-
-
 class X86(InstructionSet):
     cpu, vector_constraint = "x86-64-v3", "v"
-
-    def byte_sums(self, start: Callable[[], Value], code_bits: int) -> ByteSums:
-        return ByteSums(self, start) if self.has_byte_dot else PairedByteSums(self, start, code_bits)
 
     def byte_dot(self, total: Value, codes: Value, activations: Value) -> Value:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}"
         return total.code.call(name, total.type, total, codes.view(I8), activations.view(I8))
+
+    def pair_dot(self, codes: Value, activations: Value, *, signed: bool) -> Value:
+        code, codes, activations = codes.code, codes.view(I8), activations.view(I8)
+        if signed:  # The first operand is unsigned, so its sign moves to the second.
+            activations = code.call("llvm.x86.avx2.psign.b", codes.type, activations, codes)
+            codes = (codes < 0).select(-codes, codes)
+        return code.call("llvm.x86.avx2.pmadd.ub.sw", vector(I16, 16), codes, activations)
 
     def word_dot(self, left: Value, right: Value) -> Value:
         return left.code.call("llvm.x86.avx2.pmadd.wd", vector(I32, 8), left.view(I16), right.view(I16))
