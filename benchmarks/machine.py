@@ -1,7 +1,7 @@
 """The processor that a build is for and a measurement is taken on. Linux only."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 _IDENTITY = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
@@ -29,12 +29,14 @@ def cores() -> list[int]:
     return list(by_core.values())
 
 
-def others_seconds(cores: Sequence[int]) -> float:
-    """A clock of the time that these cores give to anything but this process and its finished children."""
+def others_seconds(cores: Sequence[int], children: Iterable[int]) -> float:
+    """A clock of the time that these cores give to anything but this process, these children, and those now ended."""
     ticks = 0
     for name, *columns in map(str.split, Path("/proc/stat").read_text().splitlines()):
         if name in {f"cpu{index}" for index in cores}:
             user, nice, system, _idle, _waiting, interrupts, soft_interrupts, stolen = map(int, columns[:8])
             ticks += user + nice + system + interrupts + soft_interrupts + stolen
+    for child in children:
+        ticks -= sum(map(int, Path(f"/proc/{child}/stat").read_text().rpartition(")")[2].split()[11:13]))
     own = os.times()
     return ticks / os.sysconf("SC_CLK_TCK") - (own.user + own.system + own.children_user + own.children_system)

@@ -9,6 +9,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 from benchmarks import llamacpp
+from benchmarks.shapes import to_scale
 from realizar_jax.loading.presets import PRESETS
 from realizar_jax.loading.saving import write
 from realizar_jax.loading.synthetic import random_weights
@@ -38,7 +39,8 @@ def real_gguf(repository: str, weights: str) -> Path:
 smollm2_folder, smollm2_gguf = functools.partial(hub_folder, SMOLLM2), functools.partial(real_gguf, SMOLLM2)
 
 
-def random_gguf(preset: str, weights: str) -> Path:
-    """The tensors of `random_model(preset, weights=weights)`, with no tokenizer."""
-    target = llamacpp.cache_folder() / "models" / f"{preset}-{weights}.gguf"
-    return target if target.exists() else write(random_weights(PRESETS[preset], weights), target)
+def random_gguf(preset: str, weights: str, layers: int | None = None) -> Path:
+    """The tensors of `random_model(preset, weights=weights)`, with no tokenizer, or those of fewer layers."""
+    name, config = (f"{preset}-{layers}-layers", to_scale(preset, layers)) if layers else (preset, PRESETS[preset])
+    target = llamacpp.cache_folder() / "models" / f"{name}-{weights}.gguf"
+    return target if target.exists() else write(random_weights(config, weights), target)

@@ -12,14 +12,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 
+def environment() -> dict[str, str]:
+    """Finds this checkout, and the programs that pip has installed beside this Python."""
+    return os.environ | {
+        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]),
+        "PYTHONPATH": str(Path(__file__).parents[1]),
+    }
+
+
 def run(*command: object) -> str:
     """The command's standard output. If it fails, the end of all that it wrote goes into the error."""
     words = [str(word) for word in command]
-    env = os.environ | {
-        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]),  # pip may supply cmake.
-        "PYTHONPATH": str(Path(__file__).parents[1]),
-    }
-    done = subprocess.run(words, capture_output=True, text=True, errors="replace", env=env)
+    done = subprocess.run(words, capture_output=True, text=True, errors="replace", env=environment())
     if done.returncode:
         raise RuntimeError(f"{' '.join(words)} ended with {done.returncode}:\n{(done.stdout + done.stderr)[-4000:]}")
     return done.stdout
@@ -27,8 +31,9 @@ def run(*command: object) -> str:
 
 class Observed(NamedTuple):
     lines: list[str]
-    first_line_seconds: float
-    """From the start of the process."""
+    first_seconds: float
+    """From the start of the process to its first character."""
+    seconds: float
     peak_bytes: int
     """Resident, with the pages of mapped files."""
 
@@ -42,10 +47,11 @@ def _main(cores: str, *command: str) -> int:
     os.sched_setaffinity(0, json.loads(cores))
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
-        first = child.stdout.readline()
-        seconds = time.perf_counter() - start
+        first = child.stdout.read(1)
+        first_seconds = time.perf_counter() - start
         lines = (first + child.stdout.read()).splitlines()
-    print(json.dumps(Observed(lines, seconds, 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)))
+    seconds, peak = time.perf_counter() - start, 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    print(json.dumps(Observed(lines, first_seconds, seconds, peak)))
     return child.returncode
 
 

@@ -1,97 +1,98 @@
-"""From runs to figures, and from figures to tables."""
+"""A report as Markdown."""
 
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
-from benchmarks.engines import OURS, Run, Workload
+from benchmarks.results import Report, Result
+from benchmarks.row import Table
 
-_RATIOS = {"prefill_rate": max, "decode_rate": max, "peak_bytes": min, "cold_first_token_seconds": min}
-"""The figures that are compared, and how a peer's best setting is chosen for each."""
-
-
-def summarise(runs: Mapping[tuple[str, str], Sequence[Run]], work: Workload, bandwidth: float) -> dict[str, Any]:
-    """One case's figures for each engine and setting, and ours over each peer's best."""
-    rows = [
-        {"engine": engine, "setting": setting} | _figures(own, work, bandwidth)
-        for (engine, setting), own in runs.items()
-    ]
-
-    def best(engine: str, figure: str) -> float:
-        return _RATIOS[figure](row[figure]["median"] for row in rows if row["engine"] == engine)
-
-    peers = [engine for engine, _ in runs if engine != OURS]
-    ratios = {peer: {figure: best(OURS, figure) / best(peer, figure) for figure in _RATIOS} for peer in peers}
-    return {"rows": rows, "ratios": ratios}
+Cells = dict[str, str]
+_TIMES = "\N{MULTIPLICATION SIGN}"
+_DISTURBED = 0.03
+"""A row says so if other work took more than this share of the cores."""
 
 
-def _figures(runs: Sequence[Run], work: Workload, bandwidth: float) -> dict[str, Any]:
-    prefills = [seconds for run in runs for seconds in run.prefill_seconds]
-    decode_rate = _spread(work.new_tokens / seconds for run in runs for seconds in run.decode_seconds)
-    read_rate = decode_rate["median"] * runs[0].weight_bytes
-    return {
-        "prefill_rate": _spread(work.prompt_tokens / seconds for seconds in prefills),
-        "decode_rate": decode_rate,
-        "weight_bytes": runs[0].weight_bytes,
-        "decode_bytes_per_second": read_rate,
-        "share_of_bandwidth": read_rate / bandwidth,
-        "peak_bytes": _spread(run.peak_bytes for run in runs),
-        "warm_first_token_seconds": _spread(prefills),
-        "cold_first_token_seconds": _spread(run.cold_seconds for run in runs),
-        "kernels": runs[0].kernels,
-    }
-
-
-def _spread(samples: Iterable[float]) -> dict[str, Any]:
-    samples = list(samples)
-    return {"median": statistics.median(samples), "min": min(samples), "max": max(samples), "samples": samples}
-
-
-def render(report: Mapping[str, Any]) -> str:
-    """The report as Markdown."""
-    work = report["workload"]
-    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
-    parts = [
-        f"{report['processor']}, {len(work['cores'])} threads, reads memory at {report['bandwidth'] / 1e9:.1f} GB/s\n"
-        f"{versions}\n"
-        f"Prefill of {work['prompt_tokens']}, decode of {work['new_tokens']}: "
-        f"median (least-most) of {report['rounds']} rounds of {work['repeats']}\n"
-        f"Other work took {report['share_of_other_work']:.1%} of the cores. More than a little spoils the ratios."
-    ]
-    for name, case in report["cases"].items():
-        parts += [f"## {name}", table([_cells(row) for row in case["rows"]]), _comparison(case)]
-    if accuracy := report["mean_kl"]:
-        rows = [{"Weights": name} | {by: f"{kl:.5f}" for by, kl in kls.items()} for name, kls in accuracy.items()]
-        parts += ["## Mean KL from float32 on SmolLM2", table(rows)]
+def render(report: Report) -> str:
+    bandwidth = report.limit("bandwidth")
+    tables = {kind: [result for result in report.results if result.table is kind] for kind in Table}
+    lines = {kind: [cells(result, bandwidth) for result in results] for kind, results in tables.items()}
+    lines[Table.TARGETS] += _summary(tables[Table.TYPES], bandwidth)
+    parts = [_heading(report)]
+    parts += [f"## {kind.value}\n\n{table(rows)}" for kind, rows in lines.items() if rows]
+    if report.mean_kl:
+        rows = [{"Weights": name} | {by: f"{kl:.5f}" for by, kl in kls.items()} for name, kls in report.mean_kl.items()]
+        parts.append(f"## Mean KL from float32 on SmolLM2\n\n{table(rows)}")
     return "\n\n".join(parts)
 
 
-def _cells(row: Mapping[str, Any]) -> dict[str, str]:
-    rate = "{median:.1f} ({min:.1f}-{max:.1f})".format_map
-    return {
-        "Engine": f"{row['engine']}, {row['setting']}",
-        "Prefill tokens/s": rate(row["prefill_rate"]),
-        "Decode tokens/s": rate(row["decode_rate"]),
-        "GB/s": f"{row['decode_bytes_per_second'] / 1e9:.1f}",
-        "Of bandwidth": f"{row['share_of_bandwidth']:.0%}",
-        "Peak MB": f"{row['peak_bytes']['median'] / 1e6:.0f}",
-        "First token, warm": f"{row['warm_first_token_seconds']['median']:.2f} s",
-        "From start": f"{row['cold_first_token_seconds']['median']:.2f} s",
+def _heading(report: Report) -> str:
+    results, (bandwidth, bytewise, floating) = report.results, map(report.limit, ("bandwidth", "int8", "float32"))
+    least = min(limits["bandwidth"] for limits in report.limits)
+    lines = [
+        f"{report.machine}. {', '.join(f'{name} {version}' for name, version in report.versions.items())}.",
+        f"The cores read memory at up to {bandwidth / 1e9:.1f} GB/s ({least / 1e9:.1f} at the slowest check). They do "
+        f"{bytewise / 1e9:.0f} G operations/s in 8 bits, and {floating / 1e9:.0f} G in float32.",
+    ]
+    if seconds := sum(result.seconds for result in results):
+        others = sum(result.seconds * result.share_of_other_work for result in results) / seconds
+        verdicts = Counter(result.holds(bandwidth) for result in results)
+        lines.append(
+            f"{verdicts[True]} of {verdicts[True] + verdicts[False]} targets hold. The rows took {seconds / 60:.0f} "
+            f"minutes with seed {report.seed}, and other work took {others:.1%} of the cores."
+        )
+    return "\n".join(lines)
+
+
+def cells(result: Result, bandwidth: float) -> Cells:
+    found = {"Work": result.title, "Model": f"{result.model}, {result.weights}"}
+    if result.error:
+        return found | {"Target": _target(result), "Holds": "**failed**"}
+    unit = "" if result.measure.more_is_better else f" {result.measure.unit}"
+    ratio = f"**{result.ratio:.2f}{_TIMES}**" + ("" if result.uncertainty is None else f" ±{result.uncertainty:.0%}")
+    holds = [{True: "yes", False: "**no**", None: ""}[result.holds(bandwidth)]]
+    if result.share_of_other_work > _DISTURBED:
+        holds.append(f"other work took {result.share_of_other_work:.0%}")
+    return found | {
+        "Ours": _number(result.figure) + unit,
+        "Peer": result.peer,
+        "Its figure": _number(result.peer_figure) + unit,
+        "Ratio": ratio,
+        "Of bandwidth": "" if result.target.share is None else f"{result.share(bandwidth):.0%}",
+        "Target": _target(result),
+        "Holds": "; ".join(filter(None, holds)),
     }
 
 
-def _comparison(case: Mapping[str, Any]) -> str:
-    sentence = (
-        "Ours over the best of {}: prefill {prefill_rate:.2f}x, decode {decode_rate:.2f}x, "
-        "peak memory {peak_bytes:.2f}x, time from start {cold_first_token_seconds:.2f}x"
-    )
-    kernels = next(row["kernels"] for row in case["rows"] if row["engine"] == OURS)
-    lines = [sentence.format(peer, **ratios) for peer, ratios in case["ratios"].items()]
-    return "\n".join([*lines, "Our kernels: " + "; ".join(f"{served}: {name}" for served, name in kernels.items())])
+def _target(result: Result) -> str:
+    ratio, share = result.target
+    bound = "" if result.measure.more_is_better else "at most "
+    return " or ".join(filter(None, [ratio and f"{bound}{ratio:g}{_TIMES}", share and f"{share:.0%} of bandwidth"]))
+
+
+def _summary(types: Sequence[Result], bandwidth: float) -> list[Cells]:
+    """One line for each work, over all the types."""
+    lines = []
+    for title in dict.fromkeys(result.title for result in types):
+        results = [result for result in types if result.title == title]
+        held = sum(bool(result.holds(bandwidth)) for result in results)
+        line = {"Work": title, "Model": f"{len(results)} weight types"}
+        if timed := [result for result in results if not result.error]:
+            worst, middle = min(timed, key=lambda each: each.ratio), statistics.median(each.ratio for each in timed)
+            line["Peer"] = "llama.cpp"
+            line["Ratio"] = f"median **{middle:.2f}{_TIMES}**, worst **{worst.ratio:.2f}{_TIMES}** ({worst.weights})"
+        line["Target"] = statistics.mode(map(_target, results))
+        lines.append(line | {"Holds": "yes" if held == len(results) else f"**no**: {held} of {len(results)}"})
+    return lines
+
+
+def _number(value: float) -> str:
+    return f"{value:,.{(value < 100) + (value < 10)}f}"
 
 
 def table(rows: Sequence[Mapping[str, str]]) -> str:
-    widths = {title: max(len(title), *(len(row[title]) for row in rows)) for title in rows[0]}
-    head = [{title: title for title in widths}, {title: "-" * width for title, width in widths.items()}]
-    lines = (" | ".join(row[title].ljust(width) for title, width in widths.items()) for row in [*head, *rows])
-    return "\n".join(f"| {line} |" for line in lines)
+    """Columns with nothing in them are left out."""
+    titles = [title for title in max(rows, key=len) if any(row.get(title) for row in rows)]
+    lines = [titles, ["---"] * len(titles), *([row.get(title, "") for title in titles] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

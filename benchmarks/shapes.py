@@ -29,3 +29,9 @@ def shortened(preset: str, layers: int, vocab_size: int) -> Config:
     config = PRESETS[preset]
     kinds = config.layer_kinds and config.layer_kinds[:layers]
     return replace(config, layers=layers, layer_kinds=kinds, vocab_size=vocab_size)
+
+
+def to_scale(preset: str, layers: int) -> Config:
+    """The vocabulary shrinks with the layers, so that the output matrix keeps its share of the weights."""
+    config = PRESETS[preset]
+    return shortened(preset, layers, 256 * max(1, round(config.vocab_size * layers / config.layers / 256)))

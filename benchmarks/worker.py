@@ -1,77 +1,59 @@
-"""Time one Python engine. It has this process to itself, and nothing of the other is imported.
+"""A Python engine in a process of its own, which keeps its model and waits between turns."""
 
-The work is llama-bench's: a prompt of random ids, and single-token steps from an empty cache. Each is one call
-of the engine's public `generate`, on the wall clock.
-"""
-
+import contextlib
+import importlib
 import json
 import os
-import random
+import re
+import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.engines import Call, Meter, Turn
+from benchmarks.process import environment
 
 
-class Loaded(NamedTuple):
-    generate: Callable[[list[int], int], list[int]]
-    """That many greedy tokens after a prompt."""
-    vocab_size: int
-    weight_bytes: int
-    kernels: dict[str, str]
+class Worker:
+    def __init__(self, engine: str, cores: Sequence[int]) -> None:
+        self._started, self._errors = time.perf_counter(), tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        command = [sys.executable, "-m", __name__, engine, json.dumps(cores)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
+        self.process = subprocess.Popen(command, **pipes, text=True, env=environment())
+
+    def turn(self, work: str, call: Call, arguments: Mapping[str, Any]) -> Turn:
+        """A work is prepared, and warmed up, the first time that it is asked for."""
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps([work, call, arguments]), file=self.process.stdin, flush=True)
+        if not (reply := self.process.stdout.readline()):
+            self._errors.seek(0)
+            raise RuntimeError(f"{work} ended with {self.process.wait()}:\n{self._errors.read()[-4000:]}")
+        seconds, status = time.perf_counter() - self._started, Path(f"/proc/{self.process.pid}/status").read_text()
+        return Turn(json.loads(reply), 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1]), seconds)
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.communicate()
+        self._errors.close()
 
 
-def load_ours(path: str, precision: str) -> Loaded:
-    import realizar_jax as rj
-
-    model = rj.load(path, precision=precision, device="cpu")
-
-    def generate(prompt: list[int], count: int) -> list[int]:
-        result = rj.generate(model, [prompt], max_new_tokens=count, eos=())
-        return result.tokens.tolist()[0][: result.lengths.item()]
-
-    return Loaded(generate, model.config.vocab_size, model.nbytes, model.kernels())
-
-
-def load_transformers(path: str, dtype: str) -> Loaded:
-    import torch
-    import transformers
-
-    torch.set_num_threads(len(os.sched_getaffinity(0)))
-    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
-    model.generation_config.eos_token_id = None
-
-    @torch.inference_mode()
-    def generate(prompt: list[int], count: int) -> list[int]:
-        ids = torch.tensor([prompt])
-        tokens = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)
-        return tokens[0, len(prompt) :].tolist()
-
-    return Loaded(generate, model.config.vocab_size, sum(weight.nbytes for weight in model.parameters()), {})
-
-
-def _main(engine: str, path: str, setting: str, *counts: str) -> None:
-    prompt_tokens, new_tokens, repeats = map(int, counts)
-    loaded = {"realizar-jax": load_ours, "transformers": load_transformers}[engine](path, setting)
-    rng = random.Random(0)
-
-    def seconds(prompt_length: int, count: int) -> float:
-        prompt = rng.choices(range(loaded.vocab_size), k=prompt_length)
-        start = time.perf_counter()
-        tokens = loaded.generate(prompt, count)
-        elapsed = time.perf_counter() - start
-        if len(tokens) != count:
-            raise RuntimeError(f"{engine} gave {len(tokens)} of {count} tokens")
-        return elapsed
-
-    seconds(prompt_tokens, 1)
-    print("first token", flush=True)
-    prefill = [seconds(prompt_tokens, 1) for _ in range(repeats)]
-    seconds(1, new_tokens)
-    decode = [seconds(1, new_tokens) for _ in range(repeats)]
-    times = {"prefill_seconds": prefill, "decode_seconds": decode}
-    print(json.dumps(times | {"weight_bytes": loaded.weight_bytes, "kernels": loaded.kernels}))
+def _serve(engine: str, cores: str) -> None:
+    os.sched_setaffinity(0, json.loads(cores))
+    replies, sys.stdout = sys.stdout, sys.stderr
+    works = importlib.import_module(f"benchmarks.engines.{engine}")
+    meters: dict[str, Meter] = {}
+    for request in sys.stdin:
+        work, fields, arguments = json.loads(request)
+        call = Call(*fields)
+        if (key := json.dumps([work, call.path, call.setting, arguments])) not in meters:
+            meters[key] = getattr(works, work)(call, **arguments)
+            if call.warm_up:
+                meters[key]()
+        print(json.dumps([meters[key]() for _ in range(call.repeats)]), file=replies, flush=True)
 
 
 if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    _serve(*sys.argv[1:])

@@ -25,3 +25,9 @@ def test_the_command_is_held_to_its_cores():
 def test_a_failure_shows_what_the_command_wrote():
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         observe_python("1 / 0")
+
+
+def test_the_first_character_is_timed_before_its_line_ends():
+    seen = observe_python("import time; print('a', end='', flush=True); time.sleep(0.5); print('b')")
+    assert seen.lines == ["ab"]
+    assert seen.seconds - seen.first_seconds > 0.1

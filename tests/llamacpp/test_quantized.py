@@ -8,8 +8,9 @@ import torch
 
 import realizar_jax as rj
 from benchmarks import accuracy, machine
-from benchmarks.engines import OURS, Workload, measure
-from benchmarks.model_files import GPT2, SMOLLM2, hub_folder, random_gguf, real_gguf, smollm2_gguf
+from benchmarks.model_files import GPT2, SMOLLM2, hub_folder, real_gguf, smollm2_gguf
+from benchmarks.rows import LARGE, ours
+from benchmarks.turns import Engines
 
 pytestmark = pytest.mark.llamacpp
 
@@ -71,6 +72,6 @@ def test_the_command_answers_on_generated_kernels():
 
 
 def test_loading_and_generating_take_little_more_memory_than_the_file():
-    path = random_gguf("qwen2.5-1.5b", "Q4_K_M")
-    run = measure(OURS, "fast", path, Workload(prompt_tokens=512, new_tokens=128, repeats=1, cores=machine.cores()))
-    assert run.peak_bytes <= 1.15 * path.stat().st_size + 600e6
+    with Engines(machine.cores()) as engines:
+        turn = engines.turn(ours(LARGE, "answer", prompt=512, tokens=128), warm_up=True)
+    assert turn.peak_bytes <= 1.15 * LARGE.file().stat().st_size + 600e6

@@ -1,0 +1,49 @@
+from dataclasses import replace
+
+import pytest
+
+from benchmarks import rows
+from benchmarks.engines import OURS, Turn
+from benchmarks.row import Effort, Model, Target
+from benchmarks.turns import Engines
+
+MODEL = Model("whole", "Q8_0", lambda: "whole.gguf")
+
+
+@pytest.fixture
+def measure(monkeypatch):
+    """Measures on engines with fixed rates, and gives the peers that stayed in and all the timed turns."""
+
+    def run(model, rates, count=1):
+        turns = []
+
+        def turn(self, side, setting="", repeats=1, *, warm_up=False):
+            turns.extend([(side.model.name, setting or OURS)] * bool(repeats))
+            return Turn([rates.get(setting, 1)] * repeats, 0, 0)
+
+        monkeypatch.setattr(Engines, "turn", turn)
+        engines, row = Engines([0]), rows.prefill(model, 8, Target(), Effort(2))
+        peers = [engines.measure(row)[1] for _ in range(count)][-1]
+        return [peer.setting for peer in peers], turns
+
+    return run
+
+
+def test_sides_alternate_and_swap_places(measure):
+    peers, turns = measure(MODEL, {"flash on": 10, "flash off": 9})
+    assert peers == ["flash on", "flash off"]
+    assert [who for _, who in turns] == [*peers, OURS, OURS, *peers]
+
+
+def test_a_hopeless_setting_drops_out(measure):
+    peers, turns = measure(MODEL, {"flash on": 5, "flash off": 9})
+    assert (peers, turns.count(("whole", "flash on"))) == (["flash off"], 1)
+
+
+@pytest.mark.parametrize("better", ["flash on", "flash off"])
+def test_one_trial_on_one_layer_picks_the_better_setting(measure, better):
+    model = replace(MODEL, one_layer=replace(MODEL, name="layer"))
+    peers, turns = measure(model, {"flash on": 9, "flash off": 9, better: 10}, count=2)
+    assert peers == [better]
+    assert {who for name, who in turns if name == "whole"} == {better, OURS}
+    assert turns.count(("layer", better)) == 3
