@@ -319,8 +319,7 @@ class _Task:
         scores, cap = self.weights[query].load(F32, BLOCK), self.variant.cap
         if cap is not None:
             scores = cap * maths.tanh(scores * (1 / cap))
-        visible = Value(self.code, self.code.builder.bitcast(seen.raw, vector(I1, BLOCK)))
-        scores = visible.select(scores, -float("inf"))
+        scores = self.isa.lanes_set(seen).select(scores, -float("inf"))
         before = self.peaks[row].load(F32)
         peak = before.maximum(scores.fold(Value.maximum))
         weights, decay = maths.exp(scores - peak), maths.exp(before - peak)

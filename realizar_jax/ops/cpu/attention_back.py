@@ -85,7 +85,7 @@ class _Task:
     def __init__(self, buffers: _Buffers, isa: InstructionSet, variant: _Variant, task: Value) -> None:
         self.buffers, self.isa, size = buffers, isa, variant.size
         self.size, self.pairs, self.cap, self.window = variant
-        self.code, self.tile = task.code, isa.lanes // 2
+        self.code, self.tile = task.code, max(4, isa.lanes // 2)
         self.row, self.head, head_bytes = task // buffers.heads, task % buffers.heads, 4 * size * buffers.length
         shared = task // (buffers.heads // buffers.kv_heads) * head_bytes
         self.keys, self.values = buffers.keys + shared, buffers.values + shared

@@ -282,7 +282,7 @@ class Code:
         self.builder.position_at_end(after)
 
     @contextlib.contextmanager
-    def loop(self, stop: Value | int, *, start: Value | int = 0, step: int = 1) -> Iterator[Value]:
+    def loop(self, stop: Value | int, *, start: Value | int = 0, step: Value | int = 1) -> Iterator[Value]:
         counter = Variable(self.value(start))
         with self.repeat(lambda: counter.value < stop):
             index = counter.value

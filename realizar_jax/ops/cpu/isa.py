@@ -12,7 +12,7 @@ from typing import ClassVar
 from llvmlite import ir
 
 from realizar_jax.errors import InputError
-from realizar_jax.ops.cpu.emit import Code, Value
+from realizar_jax.ops.cpu.emit import I1, Code, Value, vector
 
 _FAMILIES = {"x86_64": "x86", "aarch64": "neon", "arm64": "neon"}
 """The module for each `platform.machine()`. It has `SETS`, best first, and `host_features()`."""
@@ -55,6 +55,10 @@ class InstructionSet(ABC):
     def broadcast(self, row: Value, index: int, element: ir.Type) -> Value:
         """One 32-bit entry of a row, in every lane. The row is a whole number of 16 bytes."""
         return (row + 4 * index).load(element).splat(self.lanes)
+
+    def lanes_set(self, bits: Value) -> Value:
+        """A condition of 64 lanes, from the bits of an integer."""
+        return Value(bits.code, bits.code.builder.bitcast(bits.raw, vector(I1, 64)))
 
     @abstractmethod
     def byte_dot(self, total: Value, codes: Value, activations: Value) -> Value:

@@ -23,9 +23,10 @@ from realizar_jax.ops.cpu.xla_abi import Handler, Struct, call_api
 
 _BOARDS = 8  # With more callers than this at once, the rest work alone.
 _LINGER_MICROSECONDS = 1000  # Spans the gap between two tokens.
-_SPINS_BEFORE_YIELD = 4096
+_SPINS_BEFORE_YIELD = 1024
 # A board's fields. Those that different threads write lie on different cache lines.
-_UNCLAIMED, _COUNT, _TASK, _CLOSURE, _SHARES, _DONE, _TAKEN = 0, 8, 16, 24, 32, CACHE_LINE, 2 * CACHE_LINE
+_TICKETS, _PARTS, _COUNT, _TASK, _CLOSURE, _SHARES = range(0, 48, 8)
+_DONE, _TAKEN = CACHE_LINE, 2 * CACHE_LINE
 _BOARD_BYTES = 4 * CACHE_LINE
 _HELPERS = _BOARDS * _BOARD_BYTES  # After the boards: how many helpers are running or on their way.
 
@@ -33,15 +34,16 @@ Captured = TypeVar("Captured")
 
 
 def thread_limit(cpu_max: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
-    """REALIZAR_THREADS, or else the container's CPU quota. The size of XLA's pool is a further limit."""
+    """REALIZAR_THREADS, or else the cores that this process may use. The size of XLA's pool is a further limit."""
     if asked := os.environ.get("REALIZAR_THREADS"):
         if not asked.isdecimal() or int(asked) < 1:
             raise InputError(f"REALIZAR_THREADS must be a positive integer, not {asked!r}")
         return int(asked)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):  # No such file, or a quota of "max".
         quota, period = map(int, cpu_max.read_text().split())
-        return math.ceil(quota / period)
-    return os.cpu_count() or 1
+        return min(cores, math.ceil(quota / period))
+    return cores
 
 
 def link_pool(isa: InstructionSet) -> str:
@@ -83,10 +85,13 @@ def write_pool(module: ir.Module, name: str, isa: InstructionSet, limit: int) ->
     with code.when(threads > 1), code.loop(_HELPERS, step=_BOARD_BYTES) as offset:
         board = code.address_of(state) + offset
         with code.when(_swap(board + _TAKEN, code.value(0), code.value(1))):
-            for field, value in ((_COUNT, count), (_TASK, task), (_CLOSURE, closure), (_DONE, code.value(0))):
+            shares, left, parts = 2 * threads, Variable(count), Variable(code.value(0))
+            with code.repeat(lambda: left.value > 0):
+                left.value, parts.value = left.value - _part(left.value, shares), parts.value + 1
+            fields = {_PARTS: parts.value, _COUNT: count, _TASK: task, _CLOSURE: closure, _SHARES: shares}
+            for field, value in {**fields, _DONE: code.value(0)}.items():
                 (board + field).store(value)
-            _write(board + _SHARES, 2 * threads)
-            _write(board + _UNCLAIMED, count, "seq_cst")
+            _write(board + _TICKETS, parts.value, "seq_cst")
             _summon(frame, code.address_of(state) + _HELPERS, threads - 1, helper)
             _work(board)
             _wait(isa, board + _DONE, count)
@@ -105,18 +110,18 @@ def _write_helper(module: ir.Module, isa: InstructionSet, state: ir.GlobalVariab
         return isa.microseconds(code)
 
     def work_if_any(then: Any) -> None:
-        with code.loop(_HELPERS, step=_BOARD_BYTES) as offset, code.when(_read(boards + offset + _UNCLAIMED) > 0):
+        with code.loop(_HELPERS, step=_BOARD_BYTES) as offset, code.when(_read(boards + offset + _TICKETS) > 0):
             _work(boards + offset)
             then()
 
-    deadline = Variable(now() + _LINGER_MICROSECONDS)
+    deadline, spins = Variable(now() + _LINGER_MICROSECONDS), Variable(code.value(0))
 
     def stay() -> None:
-        deadline.value = now() + _LINGER_MICROSECONDS
+        deadline.value, spins.value = now() + _LINGER_MICROSECONDS, code.value(0)
 
     with code.repeat(lambda: now() < deadline.value):
         work_if_any(then=stay)
-        isa.pause(code)
+        _rest(isa, spins)
     _add(boards + _HELPERS, code.value(-1))
     work_if_any(then=lambda: None)  # A loop posted just now has counted on this helper.
     code.finish()
@@ -132,27 +137,41 @@ def _summon(frame: Struct, helpers: Value, wanted: Value, helper: ir.Function) -
             _add(helpers, code.value(-1))
 
 
+def _part(left: Value, shares: Value) -> Value:
+    """Parts shrink as the loop drains: long runs of memory first, and an even finish."""
+    return ceil_div(left, shares)
+
+
 def _work(board: Value) -> None:
-    """Claims shrink as the loop drains: long runs of memory first, and an even finish."""
+    """Each ticket is one part. Taking one never has to be tried again, however many threads do so at once."""
     code = board.code
-    with code.repeat(lambda: _read(board + _UNCLAIMED) > 0):
-        unclaimed = _read(board + _UNCLAIMED)
-        claim = ceil_div(unclaimed, _read(board + _SHARES))
-        # The rest of the board is read after the claim, which keeps its owner waiting.
-        with code.when(claim > 0), code.when(_swap(board + _UNCLAIMED, unclaimed, unclaimed - claim)):
-            start = (board + _COUNT).load(I64) - unclaimed
-            code.call((board + _TASK).load(POINTER), VOID, (board + _CLOSURE).load(POINTER), start, start + claim)
-            _add(board + _DONE, claim)
+    ticket = Variable(_add(board + _TICKETS, code.value(-1)))
+    with code.when(ticket.value > 0):
+        # The board's owner waits until this thread reports, so the board stays as it is.
+        parts, count, shares = ((board + field).load(I64) for field in (_PARTS, _COUNT, _SHARES))
+        task, closure = ((board + field).load(POINTER) for field in (_TASK, _CLOSURE))
+        left, next_ticket, done = Variable(count), Variable(parts), Variable(code.value(0))
+        with code.repeat(lambda: ticket.value > 0):
+            start, size = count - left.value, _part(left.value, shares)
+            with code.when(next_ticket.value.equals(ticket.value)):
+                code.call(task, VOID, closure, start, start + size)
+                done.value, ticket.value = done.value + size, _add(board + _TICKETS, code.value(-1))
+            left.value, next_ticket.value = left.value - size, next_ticket.value - 1
+        _add(board + _DONE, done.value)
 
 
 def _wait(isa: InstructionSet, done: Value, count: Value) -> None:
-    code = done.code
-    spins = Variable(code.value(0))
-    with code.repeat(lambda: _read(done) < count):
-        isa.pause(code)
-        spins.value += 1
-        with code.when(spins.value > _SPINS_BEFORE_YIELD):  # The helper may have lost its core to us.
-            code.call("sched_yield", I32)
+    spins = Variable(done.code.value(0))
+    with done.code.repeat(lambda: _read(done) < count):
+        _rest(isa, spins)
+
+
+def _rest(isa: InstructionSet, spins: Variable) -> None:
+    code = spins.value.code
+    isa.pause(code)
+    spins.value += 1
+    with code.when(spins.value > _SPINS_BEFORE_YIELD):  # A thread that has work may be waiting for this core.
+        code.call("sched_yield", I32)
 
 
 def _read(address: Value) -> Value:
@@ -163,8 +182,9 @@ def _write(address: Value, value: Value, ordering: str = "release") -> None:
     address.code.builder.store_atomic(value.raw, address.pointing_to(I64), ordering, 8)
 
 
-def _add(address: Value, amount: Value) -> None:
-    address.code.builder.atomic_rmw("add", address.raw, amount.raw, "seq_cst")
+def _add(address: Value, amount: Value) -> Value:
+    """Gives the value as it was."""
+    return Value(address.code, address.code.builder.atomic_rmw("add", address.raw, amount.raw, "seq_cst"))
 
 
 def _swap(address: Value, expected: Value, new: Value) -> Value:

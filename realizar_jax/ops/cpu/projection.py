@@ -133,7 +133,8 @@ def write_project(module: ir.Module, name: str, isa: InstructionSet, pool: str, 
     experts = matrices[0].size(0) * PANEL_ROWS // widths[0] if variant.has_choice else code.value(1)
     tokens = Tokens(x.size(0) * x.size(1), real, choice, experts)
     schedule = Schedule.within(tables.data, records.size(0), experts)
-    tiles, runs = schedule.fill(tokens, variant.tiling)
+    tasks = sum((ceil_div(width, PANEL_ROWS) for width in widths), code.value(0))
+    tiles, runs = schedule.fill(tokens, variant.tiling, tasks)
     with code.loop(tokens.total) as token, code.when((real + token).load(I8).equals(0)):
         for result, width in zip(results, widths, strict=True):
             (result + 4 * token * width).clear(4 * width)
@@ -144,7 +145,7 @@ def write_project(module: ir.Module, name: str, isa: InstructionSet, pool: str, 
     )
     with parallel(code, pool, tiles, buffers) as (index, inside):
         _write_records(inside, variant, arithmetic, index)
-    with parallel(code, pool, runs * sum(ceil_div(width, PANEL_ROWS) for width in widths), buffers) as (index, inside):
+    with parallel(code, pool, runs * tasks, buffers) as (index, inside):
         _multiply_panel(inside, variant, arithmetic, index)
     code.succeed()
 

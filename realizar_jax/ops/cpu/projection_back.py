@@ -78,10 +78,10 @@ def write_project_back(
     experts = pairs[0][1].size(0) * PANEL_ROWS // matrices[0].height if has_choice else code.value(1)
     tokens, columns = Tokens(result.size(0) * result.size(1), real, choice, experts), result.size(2)
     schedule = Schedule.within(tables.data, tokens.total + (tiling.full - 1) * tokens.total.minimum(experts), experts)
-    _, runs = schedule.fill(tokens, tiling)
+    span = max(_LEAST_SPAN, *(block_columns(format) for format, _ in stages))
+    _, runs = schedule.fill(tokens, tiling, ceil_div(columns, span))
     result.data.clear(4 * tokens.total * columns)
 
-    span = max(_LEAST_SPAN, *(block_columns(format) for format, _ in stages))
     buffers = _Buffers(matrices, result.data, columns, schedule)
     with parallel(code, pool, runs * ceil_div(columns, span), buffers) as (task, inside):
         _multiply_span(inside, isa, stages, multiply, span, task)

@@ -6,12 +6,15 @@ into *runs* of many tiles that meet a panel in one task. A call with no choice h
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from realizar_jax.ops.cpu.emit import I8, I32, I64, Value, Variable
+from realizar_jax.ops.cpu.emit import I8, I32, I64, Value, Variable, ceil_div
+from realizar_jax.ops.cpu.pool import thread_limit
 
 _TILE_FIELDS, _RUN_FIELDS = 2, 3
+_TASKS_A_THREAD = 4  # With fewer, some threads finish long before others.
+_SHORTEST_RUN = 48  # Each run unpacks the weights again.
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Tiling:
     sizes: tuple[int, ...]
     """Ascending. All of an expert's tiles are full but the last, which takes the first size that holds it."""
     longest_run: int = 528
+    threads: int = field(default_factory=thread_limit)
 
     @property
     def full(self) -> int:
@@ -27,6 +31,11 @@ class Tiling:
     @property
     def run(self) -> int:
         return self.longest_run // self.full * self.full
+
+    def run_for(self, tokens: Value, tasks: Value) -> Value:
+        """Shorter than `run` if the `tasks` that each run makes would leave threads idle."""
+        wanted = ceil_div(tokens, ceil_div(_TASKS_A_THREAD * self.threads, tasks.maximum(1))).maximum(_SHORTEST_RUN)
+        return (ceil_div(wanted, self.full) * self.full).minimum(self.run)
 
     def size(self, tokens: Value) -> Value:
         chosen = tokens.code.value(self.full)
@@ -79,25 +88,25 @@ class Schedule(NamedTuple):
 
     def tile(self, index: Value) -> list[Value]:
         """Its first place, and how many tokens it has."""
-        return [_get(self.tiles, _TILE_FIELDS * index + field) for field in range(_TILE_FIELDS)]
+        return [_get(self.tiles, _TILE_FIELDS * index + entry) for entry in range(_TILE_FIELDS)]
 
     def run(self, index: Value) -> list[Value]:
         """Its first place, how many tokens it has, and its expert."""
-        return [_get(self.runs, _RUN_FIELDS * index + field) for field in range(_RUN_FIELDS)]
+        return [_get(self.runs, _RUN_FIELDS * index + entry) for entry in range(_RUN_FIELDS)]
 
-    def fill(self, tokens: Tokens, tiling: Tiling) -> tuple[Value, Value]:
-        """Gives the numbers of tiles and of runs."""
+    def fill(self, tokens: Tokens, tiling: Tiling, tasks: Value) -> tuple[Value, Value]:
+        """Gives the numbers of tiles and of runs. Each run makes that many `tasks`."""
         unplaced = Variable(tokens.total.code.value(0))
         self.sizes.clear(4 * tokens.experts)
         with tokens.each_real() as (_, expert):
             _count_up(self.sizes, expert)
             unplaced.value += 1
-        counts = self._lay_out(unplaced, tokens.experts, tiling)
+        counts = self._lay_out(unplaced, tokens.experts, tiling, tiling.run_for(unplaced.value, tasks))
         with tokens.each_real() as (token, expert):
             _put(self.order, _count_up(self.next_places, expert), token)
         return counts
 
-    def _lay_out(self, unplaced: Variable, experts: Value, tiling: Tiling) -> tuple[Value, Value]:
+    def _lay_out(self, unplaced: Variable, experts: Value, tiling: Tiling, run: Value) -> tuple[Value, Value]:
         """Busier experts come later, where threads claim fewer tasks at a time, so that all finish together."""
         code = experts.code
         tiles, runs, place, least = (Variable(code.value(start)) for start in (0, 0, 0, 1))
@@ -106,8 +115,8 @@ class Schedule(NamedTuple):
                 size = _get(self.sizes, expert)
                 with code.when((size >= least.value) & (size < 2 * least.value)):
                     _put(self.next_places, expert, place.value)
-                    with code.loop(size, step=tiling.run) as first:
-                        _append(self.runs, runs, place.value + first, (size - first).minimum(tiling.run), expert)
+                    with code.loop(size, step=run) as first:
+                        _append(self.runs, runs, place.value + first, (size - first).minimum(run), expert)
                     with code.loop(size, step=tiling.full) as first:
                         _append(self.tiles, tiles, place.value, (size - first).minimum(tiling.full))
                         place.value += tiling.size(size - first)
@@ -132,6 +141,6 @@ def _count_up(table: Value, index: Value | int) -> Value:
 
 
 def _append(table: Value, rows: Variable, *fields: Value) -> None:
-    for offset, field in enumerate(fields):
-        _put(table, len(fields) * rows.value + offset, field)
+    for offset, entry in enumerate(fields):
+        _put(table, len(fields) * rows.value + offset, entry)
     rows.value += 1

@@ -65,7 +65,6 @@ class Plan(ctypes.Structure):
         ("frame", TYPES["CallFrame"]),
         ("api", TYPES["Api"]),
         ("threads", ctypes.c_int64),
-        ("summoned", ctypes.c_int64),
         ("protections", ctypes.c_int64 * 3 * 64),
         ("buffers", TYPES["Buffer"] * 64),
         ("dims", ctypes.c_int64 * 8 * 64),
@@ -92,7 +91,6 @@ def write_driver(module, name, isa, kernel):
     summon = Code(module, "summon", [POINTER], POINTER)
     request, nothing = xla_abi.Struct("ThreadPool_Schedule_Args", summon.arguments[0]), summon.value(None, POINTER)
     summon.call("pthread_create", I32, summon.stack(8), nothing, request.get("task"), request.get("data"))
-    plan(summon, "summoned").store(plan(summon, "summoned").load(I64) + 1)
     summon.finish(nothing)
 
     code = Code(module, "_start", [POINTER])
@@ -161,8 +159,6 @@ class Apart:
     machine: Machine
     folder: Path
     threads: int = 3
-    summoned: int = 0
-    """How many helpers the last call asked for."""
     objects: dict = field(default_factory=dict)
 
     def link(self, generator, isa, *parameters):
@@ -195,7 +191,6 @@ class Apart:
                 file.seek(0)
                 subprocess.run([*self.machine.emulator, program], stdin=file, cwd=self.folder, check=True, timeout=300)
                 os.preadv(file.fileno(), [image], 0)
-        self.summoned = Plan.from_buffer(image).summoned
         for (address, length), offset in results.items():
             ctypes.memmove(address, bytes(image[offset : offset + length]), length)
 

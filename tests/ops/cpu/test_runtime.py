@@ -73,7 +73,7 @@ def test_without_executable_memory_the_reference_runs_and_says_so_once(monkeypat
         jax.clear_caches()
 
 
-@pytest.mark.parametrize("threads", ["1", "2", "13"])
+@pytest.mark.parametrize("threads", ["1", "2", "64"])
 def test_many_callers_share_any_number_of_threads(threads):
     run_products(callers=12, NPROC=threads, PJRT_NPROC=threads, REALIZAR_THREADS=threads)
 
@@ -93,9 +93,10 @@ def test_a_cache_that_cannot_be_written_is_no_error(tmp_path):
     run_products(REALIZAR_CACHE=str(tmp_path / "file"))
 
 
-@pytest.mark.parametrize(("text", "threads"), [("150000 100000\n", 2), ("max 100000\n", os.cpu_count())])
-def test_the_cpu_quota_limits_the_threads(tmp_path, monkeypatch, text, threads):
+@pytest.mark.parametrize(("text", "threads"), [("150000 100000\n", 2), ("max 100000\n", 3), ("900000 100000\n", 3)])
+def test_the_cpu_quota_and_the_affinity_limit_the_threads(tmp_path, monkeypatch, text, threads):
     monkeypatch.delenv("REALIZAR_THREADS", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 4, 5}, raising=False)
     (tmp_path / "cpu.max").write_text(text)
     assert pool.thread_limit(tmp_path / "cpu.max") == threads
 
