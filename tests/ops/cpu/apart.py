@@ -175,7 +175,9 @@ class Apart:
         if not program.exists():
             (driver := self.folder / "driver.o").write_bytes(library._compile(write_driver, "", isa, (name,)))
             system = [f"{machine.libraries}/libc.so.6", "-rpath", machine.libraries, "-I", machine.loader]
-            subprocess.run([machine.linker, "-o", program, driver, *self.objects.values(), *system], check=True)
+            subprocess.run(
+                [machine.linker, "-z", "muldefs", "-o", program, driver, *self.objects.values(), *system], check=True
+            )
         if target not in STAND_INS:
             STAND_INS[target] = StandIn()
             jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(STAND_INS[target].handler), platform="cpu")

@@ -1,5 +1,6 @@
 """Every kernel on every instruction set, emulated if need be, at odd sizes and between guard pages."""
 
+import re
 from dataclasses import replace
 
 import jax
@@ -105,3 +106,29 @@ def test_a_single_byte_out_of_bounds_is_caught(runner):
     for offsets in ((5, 0), (-1, 0), (0, 5), (0, -1)):
         with pytest.raises(jax.errors.JaxRuntimeError, match="SIGSEGV"):
             copy(*offsets)
+
+
+def test_neon_compiles_for_macos_and_needs_only_the_c_library(monkeypatch):
+    """Each undefined symbol must be found when a kernel is loaded, and helpers for atomics or stacks would not be."""
+    library._version()
+    library.llvm.initialize_all_targets()
+    library.llvm.initialize_all_asmprinters()
+    monkeypatch.setattr(library.llvm, "get_process_triple", lambda: "arm64-apple-darwin24.0.0")
+    monkeypatch.setattr(library.llvm.TargetMachine, "emit_object", library.llvm.TargetMachine.emit_assembly)
+    text = []
+
+    def link(generator, isa, *parameters):
+        text.append(library._compile(generator, "kernel", isa, parameters))
+        return f"linked{len(text)}"
+
+    for name in ("link", "register"):
+        monkeypatch.setattr(library, name, link)
+    monkeypatch.setattr(cpu, "instruction_set", lambda: SETS["neon"])
+    jax.eval_shape(lambda call: cpu.project(call), projection(["IQ4_NL"], [32], 32, (1, 67)))
+    jax.eval_shape(lambda call: cpu.attend(call), attention([0], 9, 1, 1, 64, 9, dtype="float16"))
+    assembly = "".join(text)
+    outside = set(re.findall(r"\b_(?!linked)(\w+)(?:@|$)", assembly, re.M)) - set(
+        re.findall(r"^_(\w+):", assembly, re.M)
+    )
+    assert {"sched_yield"} <= outside <= {"state", "sched_yield", "bzero", "memset", "memcpy"}
+    assert re.search(r"sdot.*\[3\]", assembly)
