@@ -104,7 +104,8 @@ def recurrence(real, key_heads, heads, key_size, value_size, *, taps=4, steepest
 def relative_error(actual, expected):
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     assert actual.shape == expected.shape
-    return np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30)
+    # Not by np.linalg.norm, whose threads crawl when the cores are busy.
+    return np.sqrt(np.square(actual - expected).sum() / max(np.square(expected).sum(), 1e-60))
 
 
 def on_kernels(operation, call):

@@ -130,5 +130,5 @@ def test_neon_compiles_for_macos_and_needs_only_the_c_library(monkeypatch):
     outside = set(re.findall(r"\b_(?!linked)(\w+)(?:@|$)", assembly, re.M)) - set(
         re.findall(r"^_(\w+):", assembly, re.M)
     )
-    assert {"sched_yield"} <= outside <= {"state", "sched_yield", "bzero", "memset", "memcpy"}
+    assert {"sched_yield"} <= outside <= {"state", "sched_yield", "bzero", "memset", "memset_pattern16", "memcpy"}
     assert re.search(r"sdot.*\[3\]", assembly)
