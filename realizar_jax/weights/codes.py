@@ -25,7 +25,7 @@ class Block(Protocol):
         """Four bytes of a field, or all of a shorter one."""
 
     def entry(self, codebook: "Codebook", number: Place) -> Word:
-        """The 16 bits that the block's index of this number stands for."""
+        """The entry that the block's index of this number stands for, spread out."""
 
     def multiply_halves(self, word: Word, factor: Place, *, high: bool = False) -> Word:
         """In each half of a word, the low or high 16 bits of its product with `factor`."""
@@ -157,7 +157,7 @@ class Codebook:
 
     @functools.cached_property
     def entries(self) -> np.ndarray:
-        """Each in 16 bits, its ranks in the order that takes `_eight` the fewest steps to spread out."""
+        """Each in 16 bits, its ranks in the order that takes `spread` the fewest steps."""
         from gguf import quants
 
         reference = getattr(quants, self.source)
@@ -166,17 +166,15 @@ class Codebook:
         shifts = (0, 8, 2, 10, 4, 12, 6, 14) if self.width == 8 else (0, 8, 4, 12)
         return (ranks << shifts).sum(1).astype(np.uint16)
 
-    def four(self, block: Block, first: Place) -> Word:
-        return self._eight(block, first // 8) >> first % 8 & 0x0F * EACH_BYTE
+    def spread(self, entry: Word) -> Word:
+        """Four ranks in the low halves of the bytes, and any next four above them."""
+        return (entry | entry << 14) & 0x33 * EACH_BYTE if self.width == 8 else (entry | entry << 12) & 7 * EACH_BYTE
 
-    def _eight(self, block: Block, number: Place) -> Word:
-        """Eight codes: four in the low halves of the bytes, and the next four above them."""
+    def four(self, block: Block, first: Place) -> Word:
+        ranks, flips = block.entry(self, first // self.width), self.flip(self.signs(block, first // 8))
         if self.width == 8:
-            entry = block.entry(self, number)
-            ranks = (entry | entry << 14) & 0x33 * EACH_BYTE
-        else:
-            ranks = swap_bits(block.entry(self, 2 * number) | block.entry(self, 2 * number + 1) << 16, (0xF0F0, 12))
-        return ranks | self.flip(self.signs(block, number))
+            return (ranks | flips) >> first % 8 & 0x0F * EACH_BYTE
+        return ranks | flips >> first % 8 & 8 * EACH_BYTE
 
 
 def flip_each(signs: Word) -> Word:

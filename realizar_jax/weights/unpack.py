@@ -30,7 +30,8 @@ class _Arrays:
         return self.xp.take(words, np.atleast_1d(index), axis=-1, mode="clip")
 
     def entry(self, codebook: Codebook, number: Place) -> Word:
-        return self.xp.take(codebook.entries, codebook.index(self, number), mode="clip").astype(np.uint32)
+        ranks = codebook.spread(codebook.entries.astype(np.uint32))
+        return self.xp.take(ranks, codebook.index(self, number), mode="clip")
 
     def multiply_halves(self, word: Word, factor: Place, *, high: bool = False) -> Word:
         lower, upper = (half * factor >> 16 * high & 0xFFFF for half in (word & 0xFFFF, word >> 16))

@@ -15,6 +15,7 @@ from realizar_jax.ops.cpu.isa import InstructionSet
 from realizar_jax.ops.cpu.panel_block import PanelBlock
 from realizar_jax.ops.options import ACTIVATION_GROUP as GROUP
 from realizar_jax.ops.options import Rounding
+from realizar_jax.weights.codes import Place
 from realizar_jax.weights.formats import Format
 
 Method = Rounding | Literal["int8 as words"]
@@ -49,7 +50,7 @@ class Arithmetic(ABC):
     def operands(self, format: Format) -> list[Operand]: ...
 
     @abstractmethod
-    def unpack(self, block: PanelBlock, kind: str, column: int) -> Value: ...
+    def unpack(self, block: PanelBlock, kind: str, column: Place) -> Value: ...
 
     @abstractmethod
     def accumulate(self, format: Format, totals: Totals, fetch: Fetch, records: Sequence[Value]) -> None: ...
@@ -66,7 +67,7 @@ class FloatArithmetic(Arithmetic):
     def operands(self, format: Format) -> list[Operand]:
         return [("value", column) for column in range(GROUP)]
 
-    def unpack(self, block: PanelBlock, kind: str, column: int) -> Value:
+    def unpack(self, block: PanelBlock, kind: str, column: Place) -> Value:
         return block.value(column)
 
     def accumulate(self, format: Format, totals: Totals, fetch: Fetch, records: Sequence[Value]) -> None:
@@ -92,7 +93,7 @@ class Bfloat16Arithmetic(FloatArithmetic):
     def operands(self, format: Format) -> list[Operand]:
         return [("pair", column) for column in range(0, GROUP, 2)]
 
-    def unpack(self, block: PanelBlock, kind: str, column: int) -> Value:
+    def unpack(self, block: PanelBlock, kind: str, column: Place) -> Value:
         return block.load(2 * column)
 
     def _add_product(self, total: Value, weights: Value, activations: Value) -> Value:

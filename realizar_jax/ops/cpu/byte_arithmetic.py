@@ -11,6 +11,7 @@ from realizar_jax.ops.cpu.arithmetic import GROUP, Arithmetic, Fetch, Operand, T
 from realizar_jax.ops.cpu.emit import F32, I8, I16, I32, Value
 from realizar_jax.ops.cpu.panel_block import PanelBlock
 from realizar_jax.ops.projection import SMALLEST_GROUP_MAXIMUM
+from realizar_jax.weights.codes import Place
 from realizar_jax.weights.formats import BlockFormat, Format
 
 Sums = list[list[Value]]
@@ -59,7 +60,7 @@ class ByteArithmetic(Arithmetic):
         steps = {"codes": 4, "scale": self._span(format)} | ({"minimum": format.group} if format.has_minimum else {})
         return [(kind, column) for kind, step in steps.items() for column in range(0, GROUP, step)]
 
-    def unpack(self, block: PanelBlock, kind: str, column: int) -> Value:
+    def unpack(self, block: PanelBlock, kind: str, column: Place) -> Value:
         if kind == "codes":
             return block.codes(column, self._bias(block.quantised))
         return block.scale(column) if kind == "scale" else block.minimum(column)
@@ -144,7 +145,7 @@ class PairArithmetic(ByteArithmetic):
         factors = [("factor", column) for column in range(0, GROUP, format.group) if format.has_factors]
         return super().operands(format) + factors
 
-    def unpack(self, block: PanelBlock, kind: str, column: int) -> Value:
+    def unpack(self, block: PanelBlock, kind: str, column: Place) -> Value:
         if kind == "factor":
             halves = block.factor(column).view(I16)
             return halves.shuffle([half - half % 2 for half in range(halves.lanes)]).view(I32)
@@ -218,7 +219,7 @@ class WordArithmetic(ByteArithmetic):
         words = [(kind, column) for column in range(0, GROUP, 4) for kind in ("even", "odd")]
         return [*words, ("products", 0), ("scale", 0)]
 
-    def unpack(self, block: PanelBlock, kind: str, column: int) -> Value:
+    def unpack(self, block: PanelBlock, kind: str, column: Place) -> Value:
         if kind == "scale":
             return block.scale(column)
         if kind == "products":

@@ -171,6 +171,15 @@ class Value:
         self.code.call("llvm.prefetch.p0", VOID, self, *(self.code.value(flag, I32) for flag in (0, locality, 1)))
 
 
+def joined(scalars: Sequence[Value]) -> Value:
+    """A vector of these."""
+    code = scalars[0].code
+    lanes = ir.Constant(ir.VectorType(scalars[0].type, len(scalars)), None)
+    for lane, scalar in enumerate(scalars):
+        lanes = code.builder.insert_element(lanes, scalar.raw, I32(lane))
+    return Value(code, lanes)
+
+
 def size_of(element: ir.Type) -> int:
     return {F16: 2, F32: 4, POINTER: 8}.get(element) or element.width // 8
 

@@ -5,15 +5,19 @@ import importlib
 import os
 import platform
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 from llvmlite import ir
 
 from realizar_jax.errors import InputError
-from realizar_jax.ops.cpu.emit import I1, Code, Value, vector
+from realizar_jax.ops.cpu.emit import I1, I32, I64, Code, Value, joined, vector
+from realizar_jax.weights.codes import Word
 
+LOOKUPS = 4
+"""How many vectors of indices are looked up in a codebook at once."""
 _FAMILIES = {"x86_64": "x86", "aarch64": "neon", "arm64": "neon"}
 """The module for each `platform.machine()`. It has `SETS`, best first, and `host_features()`."""
 
@@ -80,9 +84,14 @@ class InstructionSet(ABC):
     def look_up_bytes(self, table: Sequence[int], indices: Value) -> Value:
         """Each byte's entry in a table of up to 16."""
 
-    @abstractmethod
-    def look_up_halves(self, table: Sequence[int], indices: Sequence[Value]) -> list[Value]:
-        """Each lane's 16-bit entry in a table of 128, 256, 512 or so on, for four vectors."""
+    def look_up_halves(self, table: np.ndarray, spread: Callable[[Word], Word], indices: Value) -> list[Value]:
+        """`spread` of the 16-bit entries in a table of 128, 256, 512 or so on. `LOOKUPS` vectors lie at `indices`.
+
+        Each lane is loaded alone, which overlaps with other work. AVX2's gather does not, on AMD's processors.
+        """
+        entries = indices.code.table(spread(table.astype(np.uint32)).tolist(), I32)
+        places = ((indices + 4 * lane).load(I32).extend(I64) for lane in range(LOOKUPS * self.lanes))
+        return [joined([(entries + 4 * next(places)).load(I32) for _ in range(self.lanes)]) for _ in range(LOOKUPS)]
 
     @abstractmethod
     def pause(self, code: Code) -> None:

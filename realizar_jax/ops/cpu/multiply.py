@@ -16,7 +16,9 @@ from realizar_jax.ops.cpu.arithmetic import GROUP, Arithmetic, Fetch, Method, To
 from realizar_jax.ops.cpu.emit import CACHE_LINE, F32, I32, I64, POINTER, VOID, Code, Value, Variable, ceil_div
 from realizar_jax.ops.cpu.isa import InstructionSet
 from realizar_jax.ops.cpu.methods import arithmetic_for
-from realizar_jax.ops.cpu.panel_block import PanelBlock, block_columns, panel_bytes
+from realizar_jax.ops.cpu.panel_block import PanelBlock, block_columns, panel_bytes, unrolled_columns, unrolled_parts
+from realizar_jax.ops.cpu.stepping import number_of
+from realizar_jax.weights.codes import Place
 from realizar_jax.weights.formats import Format
 from realizar_jax.weights.panels import PANEL_ROWS
 
@@ -37,7 +39,7 @@ def tile_size(arithmetic: Arithmetic, tokens: int) -> int:
 def link_multiply(arithmetic: Arithmetic, format: Format, tokens: int) -> str:
     isa, method, tile = arithmetic.isa, arithmetic.method, tile_size(arithmetic, tokens)
     # With few registers, the unrolled code of a long block is slower than the buffer from three tokens on.
-    too_long = isa.has_few_registers and tile > 2 and block_columns(format) > 2 * GROUP
+    too_long = isa.has_few_registers and tile > 2 and unrolled_columns(format) > 2 * GROUP
     if tokens <= min(tile, _MOST_DIRECT_TOKENS) and not too_long:
         return library.link(write_direct_multiply, isa, method, format, tile)
     stage = library.link(write_stage, isa, method, format)
@@ -51,18 +53,25 @@ def write_direct_multiply(
     panel, columns, records, _, output = code.arguments
     vectors = PANEL_ROWS // isa.lanes if tile == 1 else 2
     step = block_columns(format)
+    # With few registers, there is room for one vector's entries of a codebook.
+    apart = isa.has_few_registers and tile == 1 and unrolled_columns(format) < step
+    turns = [slice(vector, vector + 1) for vector in range(vectors)] if apart else [slice(vectors)]
     output.clear(tile * ROW_BYTES)
     with _tiles(output, arithmetic, tile, vectors, columns, step) as (start, first_row, totals):
         address = panel + panel_bytes(format, start)
-        blocks = [PanelBlock(format, address, first_row + v * isa.lanes, isa) for v in range(vectors)]
-        for offset in range(0, step, GROUP):
-            _prefetch_group(format, address, offset, first_row, vectors * isa.lanes)
-            fetch = _unpacker(arithmetic, blocks, offset)
-            arithmetic.accumulate(format, totals, fetch, _records(arithmetic, records, start + offset, tile))
-            if not arithmetic.keeps_totals_in_memory(tile):
-                # Left free, LLVM interleaves a block's groups and runs out of registers.
-                for total in itertools.chain(*totals):
-                    total.value = isa.pin(total.value)
+        with unrolled_parts(isa, format, address, first_row, vectors) as (blocks, part):
+            for offset in range(0, unrolled_columns(format), GROUP):
+                _prefetch_group(format, address, part, offset, first_row, vectors * isa.lanes)
+                group = _records(arithmetic, records, start + number_of(part + offset), tile)
+                for some in turns:
+                    some_totals = [sums[some] for sums in totals]
+                    arithmetic.accumulate(
+                        format, some_totals, _unpacker(arithmetic, blocks[some], part + offset), group
+                    )
+                    if not arithmetic.keeps_totals_in_memory(tile):
+                        # Left free, LLVM interleaves a block's groups and runs out of registers.
+                        for total in itertools.chain(*some_totals):
+                            total.value = isa.pin(total.value)
     code.finish()
 
 
@@ -72,12 +81,13 @@ def write_stage(module: ir.Module, name: str, isa: InstructionSet, method: Metho
     panel, columns, buffer = code.arguments
     operands, step = arithmetic.operands(format), block_columns(format)
     with code.loop(columns, step=step) as start, code.loop(PANEL_ROWS, step=isa.lanes) as first_row:
-        block = PanelBlock(format, panel + panel_bytes(format, start), first_row, isa)
-        staged = buffer + start // GROUP * (len(operands) * ROW_BYTES) + 4 * first_row
-        for offset in range(0, step, GROUP):
-            _prefetch_group(format, block.address, offset, first_row, isa.lanes)
-            for index, (kind, column) in enumerate(operands, offset // GROUP * len(operands)):
-                (staged + index * ROW_BYTES).store(arithmetic.unpack(block, kind, offset + column))
+        address = panel + panel_bytes(format, start)
+        with unrolled_parts(isa, format, address, first_row, 1) as ((block,), part):
+            staged = buffer + (start + number_of(part)) // GROUP * (len(operands) * ROW_BYTES) + 4 * first_row
+            for offset in range(0, unrolled_columns(format), GROUP):
+                _prefetch_group(format, address, part, offset, first_row, isa.lanes)
+                for index, (kind, column) in enumerate(operands, offset // GROUP * len(operands)):
+                    (staged + index * ROW_BYTES).store(arithmetic.unpack(block, kind, part + (offset + column)))
     code.finish()
 
 
@@ -142,7 +152,7 @@ def _tiles(
             place.value = total.value
 
 
-def _unpacker(arithmetic: Arithmetic, blocks: list[PanelBlock], offset: int) -> Fetch:
+def _unpacker(arithmetic: Arithmetic, blocks: list[PanelBlock], offset: Place) -> Fetch:
     return lambda operand: [arithmetic.unpack(block, operand[0], offset + operand[1]) for block in blocks]
 
 
@@ -151,9 +161,10 @@ def _records(arithmetic: Arithmetic, records: Value, column: Value, tile: int) -
     return [group + token * arithmetic.record_bytes for token in range(tile)]
 
 
-def _prefetch_group(format: Format, block: Value, offset: int, first_row: Value, rows: int) -> None:
+def _prefetch_group(format: Format, block: Value, part: Place, offset: int, first_row: Value, rows: int) -> None:
     """These rows' and this group's share of the bytes that lie some way ahead. In a burst they would stall the core."""
     row_bytes = block_columns(format) * format.block_bytes // format.block
     start, stop = (column * format.block_bytes * rows // format.block for column in (offset, offset + GROUP))
+    ahead = block + first_row * row_bytes + number_of(part) * format.block_bytes * rows // format.block
     for line in range(ceil_div(start, CACHE_LINE), ceil_div(stop, CACHE_LINE)):
-        (block + first_row * row_bytes + (_PREFETCH_BYTES + line * CACHE_LINE)).prefetch()
+        (ahead + (_PREFETCH_BYTES + line * CACHE_LINE)).prefetch()

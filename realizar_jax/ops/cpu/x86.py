@@ -1,11 +1,13 @@
 """The instruction sets of x86-64, from AVX2 on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from realizar_jax.ops.cpu.emit import I8, I16, I32, I64, VOID, Code, Value, vector
-from realizar_jax.ops.cpu.isa import InstructionSet
+from realizar_jax.ops.cpu.isa import LOOKUPS, InstructionSet
+from realizar_jax.weights.codes import Word
 
 _SHUFFLE_BYTES = 16
 _PERMUTE_ENTRIES = 64
@@ -39,27 +41,20 @@ class X86(InstructionSet):
         name = "llvm.x86.avx512.pshuf.b.512" if indices.lanes == 16 else "llvm.x86.avx2.pshuf.b"
         return code.call(name, vector(I8, lanes), code.value(repeated, vector(I8, lanes)), indices.view(I8)).view(I32)
 
-    def look_up_halves(self, table: Sequence[int], indices: Sequence[Value]) -> list[Value]:
+    def look_up_halves(self, table: np.ndarray, spread: Callable[[Word], Word], indices: Value) -> list[Value]:
         """AVX-512 permutes its way through the whole table, two indices a lane, in fewer cycles than a gather takes."""
         if self.lanes == 8:
-            return [_gather(table, index) for index in indices]
-        pairs = [(low | high << 16).view(I16) for low, high in zip(indices[::2], indices[1::2], strict=True)]
-        found = [pair.view(I32) for pair in _permute(self, table, pairs)]
-        return [half for pair in found for half in (pair & 0xFFFF, pair >> 16)]
+            return super().look_up_halves(table, spread, indices)
+        vectors = indices.load(I32, LOOKUPS * self.lanes).split(LOOKUPS)
+        pairs = [(low | high << 16).view(I16) for low, high in zip(vectors[::2], vectors[1::2], strict=True)]
+        found = [pair.view(I32) for pair in _permute(self, table.tolist(), pairs)]
+        return [spread(half) for pair in found for half in (pair & 0xFFFF, pair >> 16)]
 
     def pause(self, code: Code) -> None:
         code.call("llvm.x86.sse2.pause", VOID)
 
     def microseconds(self, code: Code) -> Value:
         return code.call("llvm.readcyclecounter", I64) // _CYCLES_A_MICROSECOND
-
-
-def _gather(table: Sequence[int], index: Value) -> Value:
-    code = index.code
-    nothing, every_lane, stride = code.value(0, index.type), code.value(-1, index.type), code.value(4, I8)
-    return code.call(
-        "llvm.x86.avx2.gather.d.d.256", index.type, nothing, code.table(table, I32), index, every_lane, stride
-    )
 
 
 def _permute(isa: X86, table: Sequence[int], indices: list[Value]) -> list[Value]:
