@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from realizar_jax.ops.cpu.emit import I8, I16, I32, I64, VOID, Code, Value, vector
+from realizar_jax.ops.cpu.emit import I8, I32, I64, VOID, Code, Value, vector
 from realizar_jax.ops.cpu.isa import InstructionSet
 
 _WHOLE_SYSTEM = 15
@@ -34,20 +34,6 @@ class Neon(InstructionSet):
         code, kind = indices.code, vector(I8, 16)
         entries = code.value([table[index % len(table)] for index in range(16)], kind)
         return code.call("llvm.aarch64.neon.tbl1.v16i8", kind, entries, indices.view(I8)).view(I32)
-
-    def look_up_halves(self, table: Sequence[int], indices: Sequence[Value]) -> list[Value]:
-        """There is no gather, so each lane is loaded alone."""
-        code = indices[0].code
-        address, builder = code.table(table, I16), code.builder
-
-        def gather(index: Value) -> Value:
-            entries = code.value(0, vector(I16, self.lanes)).raw
-            for lane in map(I32, range(self.lanes)):
-                place = Value(code, builder.extract_element(index.raw, lane)).extend(I64)
-                entries = builder.insert_element(entries, (address + 2 * place).load(I16).raw, lane)
-            return Value(code, entries).extend(I32)
-
-        return list(map(gather, indices))
 
     def pause(self, code: Code) -> None:
         code.call(
