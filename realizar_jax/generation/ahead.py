@@ -70,7 +70,7 @@ def warmup(
         lengths = range(1 if refills else max(1, shortest), min(prompt_length, needed) + 1)
         for rows in (first_rows, pace.staged) if refills else (first_rows,):
             cache = driver.programs.run(
-                new_cache, model, needs[:1].repeat(rows), length=needed, dtype=request.cache_dtype
+                new_cache, model.without_layers, needs[:1].repeat(rows), length=needed, dtype=request.cache_dtype
             )
             for width in {pace.chunk(rows, length) for length in lengths}:
                 reader = request.model_for(np.zeros(rows, np.int32))

@@ -7,17 +7,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int32
 
-from realizar_jax.generation.penalties import Logits, Past, count_tokens, penalised, processed
+from realizar_jax.generation.penalties import Logits, Past, held_tokens, penalised, processed
 from realizar_jax.generation.results import Finish
 from realizar_jax.generation.sampler import Draw, Processor, Step
-from realizar_jax.generation.sampling import choose, shift
+from realizar_jax.generation.sampling import choose
 from realizar_jax.generation.steps import Last, logits_of
 from realizar_jax.model.cache import ENDLESS, Cache
 from realizar_jax.model.capture import Captures
 from realizar_jax.model.config import Config
 from realizar_jax.model.model import Model
 from realizar_jax.model.values import where_rows
-from realizar_jax.ops.sums import ordered_sum
+from realizar_jax.ops.options import Options
+from realizar_jax.ops.vocabulary import weigh
 from realizar_jax.weights.packed import static
 
 
@@ -37,6 +38,7 @@ class Rules:
     captures: Captures = ()
     top: int = static()
     """How many alternatives are reported."""
+    options: Options = static()
 
     def of_rows(self, rows: Any) -> Self:
         def is_shared(node: Any) -> bool:
@@ -60,7 +62,7 @@ class Reading(NamedTuple):
         context = jnp.broadcast_to(
             jnp.minimum(cache.limit, longest_context(config, cache)).astype(jnp.int32), token.shape
         )
-        return cls(last, token, cache.position, context, count_tokens(cache.tokens, config.vocab_size) > 0)
+        return cls(last, token, cache.position, context, held_tokens(cache.tokens, config.vocab_size))
 
 
 def longest_context(config: Config, cache: Cache | None) -> int:
@@ -119,24 +121,24 @@ def extend(
     rows: Rows, logits: Logits, captured: dict[str, Any], position: jax.Array, active: jax.Array, rules: Rules
 ) -> tuple[Rows, Choices]:
     """Give each active row its next token. Draws are keyed by position, so they do not depend on how work is cut."""
-    preferred = shifted = shift(logits)
-    void, past = ~(active[:, None] & jnp.isfinite(shifted)), rows.past
+    preferred, own, past = logits, weigh(logits, rules.options), rows.past
+    sound = active & (own.best >= 0) & jnp.isfinite(own.least - own.largest)
     if rules.draw is not None and past is not None:
         sampler, step = rules.draw.sampler, Step(rows.token, rows.lengths, rules.row)
-        logits, state = processed(penalised(logits, sampler, past), sampler, past.state, step)
+        preferred, state = processed(penalised(logits, sampler, past), sampler, past.state, step)
         past = replace(past, state=where_rows(active, state, past.state))
     if rules.allowed is not None:
         bits = rules.allowed[..., None] >> jnp.arange(32, dtype=rules.allowed.dtype) & 1
-        logits = jnp.where(jax.lax.collapse(bits, 1)[:, : logits.shape[1]], logits, -jnp.inf)
-    if rules.draw is not None or rules.allowed is not None:
-        preferred = shift(logits)
-        void |= jnp.isnan(preferred)
-    token = choose(preferred, void, rules.draw, position)
+        preferred = jnp.where(jax.lax.collapse(bits, 1)[:, : logits.shape[1]], preferred, -jnp.inf)
+    if preferred is logits:
+        token, chosen = jnp.where(sound, own.best, -1), own.largest
+    else:
+        token = choose(preferred, rules.draw, position, sound, rules.options)
+        chosen = logits[jnp.arange(len(token)), token]
 
-    log_total = jnp.log(ordered_sum(jnp.exp(shifted)))[:, 0]
-    chosen = 0 if preferred is shifted else shifted[jnp.arange(len(token)), token]
-    top_logits, top_tokens = jax.lax.top_k(shifted, rules.top) if rules.top else (shifted[:, :0], token[:, None][:, :0])
-    choice = (token, jnp.where(token >= 0, chosen - log_total, jnp.nan), top_tokens, top_logits - log_total[:, None])
+    top_logits, top_tokens = jax.lax.top_k(logits, rules.top) if rules.top else (logits[:, :0], token[:, None][:, :0])
+    logprobs = jnp.hstack([chosen[:, None], top_logits]) - own.largest[:, None] - jnp.log(own.total)[:, None]
+    choice = (token, jnp.where(token >= 0, logprobs[:, 0], jnp.nan), top_tokens, logprobs[:, 1:])
 
     lengths, finish = rows.lengths + (token >= 0), rows.finish
     for reason, holds in (

@@ -11,7 +11,7 @@ from realizar_jax.errors import InputError
 from realizar_jax.generation.choosing import Rows, Rules
 from realizar_jax.generation.penalties import penalised
 from realizar_jax.generation.rows import any_row
-from realizar_jax.generation.sampling import choose, shift
+from realizar_jax.generation.sampling import choose
 from realizar_jax.generation.steps import Last, decode_step, logits_of, read_chunk
 from realizar_jax.model.cache import Cache, init_cache
 from realizar_jax.model.model import Model
@@ -90,7 +90,7 @@ def wanted(draft: Draft, guesser: Guesser, cache: Cache, rows: Rows, rules: Rule
     room = jnp.minimum(rules.max_new_tokens - rows.lengths, rows.context - cache.position) - 1
     ready = rows.running & (cache.position >= guesser.resumes)
     if draft.model is None:
-        ready &= _match(cache, rows.token) > 0
+        ready &= _match(cache, rows.token, _SHORTEST_MATCH) > 0
     # A pass with guesses costs every row more, so a few that are ready wait for the others.
     return jnp.where(ready & (2 * ready.sum() >= rows.running.sum()), jnp.minimum(guesser.trust, room), 0)
 
@@ -101,7 +101,8 @@ def guess(
     if draft.model is not None:
         return _by_model(draft.model, guesser, cache, rows, rules, counts)
     # Past the end of what is known, the tokens since the match are taken to repeat.
-    distance, ahead = jnp.maximum(_match(cache, rows.token), 1)[:, None], jnp.arange(MOST_GUESSES, dtype=jnp.int32)
+    distance = jnp.maximum(_match(cache, rows.token, _LONGEST_MATCH), 1)[:, None]
+    ahead = jnp.arange(MOST_GUESSES, dtype=jnp.int32)
     guesses = _tokens_at(cache, rows.token, cache.position[:, None] + 1 - distance + ahead % distance)
     return jnp.where((ahead < counts[:, None]) & (jax.lax.cummin(guesses, 1) >= 0), guesses, -1), guesser
 
@@ -111,15 +112,15 @@ def _tokens_at(cache: Cache, latest: PerRow, slots: jax.Array) -> jax.Array:
     return jnp.where(slots == cache.position[:, None], latest[:, None], held)
 
 
-def _match(cache: Cache, latest: PerRow) -> PerRow:
-    """How far back the longest repeat of a row's last tokens ends, the nearest among equals. Zero if there is none."""
+def _match(cache: Cache, latest: PerRow, most: int) -> PerRow:
+    """How far back the longest repeat of up to `most` last tokens ends, the nearest among equals. Zero for none."""
     length, position = cache.length, cache.position[:, None]
-    ending = _tokens_at(cache, latest, position - jnp.arange(_LONGEST_MATCH))
+    ending = _tokens_at(cache, latest, position - jnp.arange(most))
     newest = (position - 1) % length - jnp.arange(length)
     distance = 1 + jnp.where(newest < 0, newest + length, newest)
     # Reduced as floats, for which XLA has vector code.
     matching, sizes = jnp.ones(cache.tokens.shape, bool), jnp.zeros(cache.tokens.shape, jnp.float32)
-    for back in range(_LONGEST_MATCH):
+    for back in range(most):
         matching &= (jnp.roll(cache.tokens, back, 1) == ending[:, back, None]) & (distance + back <= position)
         sizes += matching
     longest = sizes.max(-1, keepdims=True)
@@ -157,8 +158,7 @@ def _by_model(
             width = rows.past.prompted.shape[1]
             logits = jnp.pad(logits[:, :width], ((0, 0), (0, max(0, width - vocab_size))), constant_values=-jnp.inf)
             logits = penalised(logits, rules.draw.sampler, rows.past)
-        shifted = shift(logits)
-        return choose(shifted, jnp.isnan(shifted) | ~active[:, None], rules.draw, end + index)
+        return choose(logits, rules.draw, end + index, active, rules.options)
 
     def goes_on(state: Any) -> jax.Array:
         index, guesses, _ = state

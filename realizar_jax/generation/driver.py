@@ -24,11 +24,13 @@ from realizar_jax.model.values import select_rows
 from realizar_jax.placement.devices import describe_device
 
 _SECONDS_A_CALL = 0.1  # Ctrl-C, stop strings and free slots wait for about two calls.
+_SECONDS_A_STREAMING_CALL = 0.05  # Text still seems to flow, and a fast model spends little on being called.
+_FEW_ROWS = 8
 
 
 @dataclass(frozen=True)
 class Piece:
-    """What one call added to one row."""
+    """Some tokens of one row, and how it stands after them."""
 
     row: int
     choices: Choices
@@ -68,7 +70,7 @@ class Driver:
         self.processor_states: Any = None
 
     def pieces(self, *, streaming: bool = False) -> Generator[Piece, None, None]:
-        """The tokens as they come. When `streaming`, calls are as short as the device allows."""
+        """The tokens as they come. When `streaming`, calls are shorter, and the rows take turns with one token each."""
         request, self._streaming = self._request, streaming
         if not request.rows:
             return
@@ -140,15 +142,18 @@ class Driver:
                         self._slot_rules = jax.device_put(self._rules(occupants), self._device)
                     arguments = (model, draft, self.slots.state, self._slot_rules, None if fixed else np.int32(count))
                     width = pace.steps * (1 if draft is None else 1 + MOST_GUESSES)
-                    program = program or self.programs.compile(advance, *arguments, width=width)
+                    program = program or self.programs.compile(
+                        advance, *arguments, slight=self._is_slight(), width=width
+                    )
                     self.slots.state, found = with_jit(program, *arguments)
                     queued.append((count, found))
                 count, found = queued.popleft()
                 before = self._seconds
                 yield from self._deliver(occupants, jax.device_get(found))
-                if not self._streaming and self._allowed is None:
-                    fitting = int(_SECONDS_A_CALL * count / max(self._seconds - before, 1e-9))
-                    self._steps = max(1, min(fitting, 2 * self._steps, pace.steps))
+                if self._allowed is None:
+                    seconds = _SECONDS_A_STREAMING_CALL if self._streaming else _SECONDS_A_CALL
+                    fitting = int(seconds * count / max(self._seconds - before, 1e-9))
+                    self._steps = max(1, min(fitting, 4 * self._steps, pace.steps))
         finally:
             jax.block_until_ready([found for _, found in queued])  # Leave nothing running, on Ctrl-C too.
 
@@ -159,15 +164,26 @@ class Driver:
         self._lengths[rows] += counts
         self._finish[rows] = found.finish
         self._guessed, self._accepted = self._guessed + int(found.guessed), self._accepted + int(found.accepted)
-        for slot in np.flatnonzero(counts):
-            choices = select_rows(found.choices, (slot, slice(counts[slot])))
-            yield Piece(int(rows[slot]), choices, Finish(found.finish[slot]))
+        most = max(1, counts.max(initial=0))
+        size = 1 if self._streaming else most
+        for start in range(0, most, size):
+            for slot in np.flatnonzero(counts > start):
+                stop = min(start + size, counts[slot])
+                finish = Finish(found.finish[slot]) if stop == counts[slot] else Finish.RUNNING
+                yield Piece(int(rows[slot]), select_rows(found.choices, (slot, slice(start, stop))), finish)
         # Only now is it known whether a stop string came first.
         if (failed := rows[(found.finish == Finish.NOT_FINITE) & (self._limits[rows] > 0)]).size:
             raise NumericalError(
                 f"row {failed[0]} has no token to choose: a weight holds NaN, an activation overflowed, "
                 "or the sampler rules out every token"
             )
+
+    def _is_slight(self) -> bool:
+        """Whether CPU kernels leave XLA next to nothing of a step."""
+        draft = self._request.draft
+        models = [self._model] if draft is None or draft.model is None else [self._model, draft.model]
+        few = self._device.platform == "cpu" and self._request.slots <= _FEW_ROWS
+        return few and not any("reference" in names for model in models for names in model.kernels().values())
 
     def _running(self) -> np.ndarray:
         return self._finish[self.slots.occupants] == Finish.RUNNING

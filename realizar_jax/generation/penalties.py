@@ -41,6 +41,11 @@ def count_tokens(ids: Int32[Array, "batch count"], vocab_size: int) -> Int32[Arr
     return add_at(jnp.zeros((len(ids), vocab_size), jnp.int32), ids, 1)
 
 
+def held_tokens(ids: Int32[Array, "batch count"], vocab_size: int) -> Bool[Array, "batch vocab"]:
+    none = jnp.zeros((len(ids), vocab_size), bool)
+    return none.at[jnp.arange(len(ids))[:, None], ids].set(True, mode="drop", wrap_negative_indices=False)
+
+
 def penalised(logits: Logits, sampler: Sampler, past: Past) -> Logits:
     ids, values = sampler.logit_bias
     logits = logits + values if ids is None else add_at(logits, ids, values)

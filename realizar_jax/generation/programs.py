@@ -3,10 +3,17 @@
 import functools
 import inspect
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+
+from realizar_jax.model.model import Model
+from realizar_jax.model.values import signature
+
+_UNSPLIT: Any = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_of_models = weakref.WeakKeyDictionary[Model, Hashable]()
 
 
 class Programs:
@@ -19,24 +26,21 @@ class Programs:
     def clock(self) -> float:
         return time.perf_counter() - self.compile_seconds
 
-    def compile(self, function: Callable[..., Any], *args: Any, **static: Any) -> jax.stages.Compiled:
-        """`function` for arguments of these shapes. It takes over a `cache` or a `state`, to update it in place."""
-        leaves, tree = jax.tree.flatten(args)
-        slot = _slot(
-            function,
-            self._device,
-            jax.enable_x64.value,
-            tree,
-            *((leaf.shape, leaf.dtype) for leaf in leaves),
-            *static.items(),
-        )
+    def compile(
+        self, function: Callable[..., Any], *args: Any, slight: bool = False, **static: Any
+    ) -> jax.stages.Compiled:
+        """`function` for arguments of these shapes. It takes over a `cache` or a `state`, to update it in place.
+
+        If XLA's own part is `slight`, it is not split among threads, which would take longer to hand it over.
+        """
+        slot = _slot(function, self._device, jax.enable_x64.value, slight, *map(_signature, args), *static.items())
         if not slot:
             start = time.perf_counter()
             sharding = jax.sharding.SingleDeviceSharding(self._device)
             shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), args)
             donated = inspect.signature(function).parameters.keys() & {"cache", "state"}
             jitted = jax.jit(function, static_argnames=tuple(static), donate_argnames=tuple(donated))
-            slot.append(with_jit(jitted.lower, *shapes, **static).compile())
+            slot.append(with_jit(jitted.lower, *shapes, **static).compile(_UNSPLIT if slight else None))
             self.compile_seconds += time.perf_counter() - start
             self.compilations += 1
         return slot[0]
@@ -52,7 +56,14 @@ def with_jit(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
 
+def _signature(argument: Any) -> Hashable:
+    """A model's is remembered, since it has hundreds of arrays."""
+    if not isinstance(argument, Model):
+        return signature(argument)
+    return _of_models.get(argument) or _of_models.setdefault(argument, signature(argument))
+
+
 @functools.lru_cache(maxsize=256)
-def _slot(*signature: Any) -> list[jax.stages.Compiled]:
+def _slot(*key: Any) -> list[jax.stages.Compiled]:
     """Where the program with this signature is kept. It refers to no weights."""
     return []

@@ -1,11 +1,12 @@
 """From logits to tokens. Nothing here sorts the vocabulary."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float32, Int32
+from jaxtyping import Array, Float32, Int32
 
 from realizar_jax.errors import InputError, NumericalError
 from realizar_jax.generation.penalties import Logits, Past, count_tokens, penalised
@@ -13,11 +14,12 @@ from realizar_jax.generation.rows import any_row
 from realizar_jax.generation.sampler import Draw, Sampler, as_draw
 from realizar_jax.model.inputs import check_ids
 from realizar_jax.model.values import as_array, is_traced
+from realizar_jax.ops.options import EXACT_REFERENCE, Options
+from realizar_jax.ops.vocabulary import BLOCK, ahead_of, mass_ahead, weigh
 
 Tokens = Int32[Array, " batch"]
 Row = Float32[Array, " vocab"]
 
-_BLOCK = 128  # A draw picks a block of this many tokens and then one of them, so it needs few random numbers.
 _USUAL_TOP_K = 128  # A larger `top_k` is found by bisection.
 _INFINITY_BITS = 0x7F800000
 
@@ -64,58 +66,47 @@ def _sample(logits: jax.Array, draw: Draw | None, prompts: jax.Array, generated:
     if draw is not None:
         prompted, counts = (count_tokens(jnp.atleast_2d(ids), rows.shape[1]) for ids in (prompts, generated))
         rows = penalised(rows, draw.sampler, Past(prompted > 0, counts))
-    shifted = shift(rows)
-    return choose(shifted, jnp.isnan(shifted), draw, jnp.zeros(len(rows), jnp.int32)).reshape(logits.shape[:-1])
-
-
-def shift(logits: Logits) -> Logits:
-    """The logits less their row's largest. A row with no finite largest then holds NaN."""
-    return logits - logits.max(-1, keepdims=True)
+    # With no model to say otherwise, this stays plain JAX, which can be exported and sharded.
+    return choose(rows, draw, jnp.zeros(len(rows), jnp.int32), True, EXACT_REFERENCE).reshape(logits.shape[:-1])
 
 
 def choose(
-    shifted: Logits, void: Bool[Array, "batch vocab"], draw: Draw | None, counters: Int32[Array, " batch"]
+    logits: Logits, draw: Draw | None, counters: Int32[Array, " batch"], wanted: Any, options: Options
 ) -> Tokens:
-    """Each row's token, or -1 if any of its logits is `void`. The counters tell apart the draws made with one key."""
-    # XLA's CPU back end has vector code for the minimum of floats, and none for `argmax` or for integers.
-    vocab = shifted.shape[-1]
-    ids = jnp.where(shifted == 0, jnp.arange(vocab, dtype=jnp.float32), vocab)
-    best = jnp.where(void, -1, ids).min(-1).astype(jnp.int32)
+    """Each row's token, or -1 if it has none or none is `wanted`. The counters tell apart the draws of one key."""
     if draw is None:
-        return best
-    sampler, best = draw.sampler, jnp.where(draw.sampler.is_valid(), best, -1)
+        return jnp.where(wanted, weigh(logits, options).best, -1)
+    sampler = draw.sampler
+    best, largest, *_, weights = weigh(logits, options, jnp.maximum(sampler.temperature, jnp.finfo(jnp.float32).tiny))
+    assert weights is not None
+    best = jnp.where(wanted & sampler.is_valid(), best, -1)
     drawing = (sampler.temperature > 0) & (best >= 0)
+    top_k = jnp.where(drawing & (sampler.top_k < logits.shape[-1]), sampler.top_k, 0)
     typical = drawing & (sampler.typical_p < 1)
 
-    def drawn() -> Tokens:
-        weights = _weights(shifted, sampler, drawing)
+    def with_top_k(weights: Logits) -> Logits:
+        shifted = logits - largest[:, None]
+        return jnp.where((top_k <= 0)[:, None] | (shifted >= _kth_largest(shifted, top_k)[:, None]), weights, 0)
 
-        def with_typical() -> Logits:
-            kept = jax.vmap(_typical)(weights, sampler.top_p, sampler.min_p, sampler.typical_p)
-            return jnp.where(typical[:, None], kept, weights)
+    def with_typical(weights: Logits) -> Logits:
+        kept = jax.vmap(_typical)(weights, sampler.top_p, sampler.min_p, sampler.typical_p)
+        return jnp.where(typical[:, None], kept, weights)
 
-        weights = jax.lax.cond(any_row(typical), with_typical, lambda: weights)
-        top_p, min_p = jnp.where(typical, 1, sampler.top_p), jnp.where(typical, 0, sampler.min_p)
-        return jnp.where(drawing, jax.vmap(_draw_row)(weights, top_p, min_p, draw.keys(counters), drawing), best)
+    for rows, filtered in ((top_k > 0, with_top_k), (typical, with_typical)):
+        weights = jax.lax.cond(any_row(rows), filtered, lambda weights: weights, weights)
+    top_p, min_p = jnp.where(typical, 1, sampler.top_p), jnp.where(typical, 0, sampler.min_p)
+    drawn = jax.vmap(functools.partial(_draw_row, options))(weights, top_p, min_p, draw.keys(counters), drawing)
+    return jnp.where(drawing, drawn, best)
 
-    return jax.lax.cond(any_row(drawing), drawn, lambda: best)
 
-
-def _weights(shifted: Logits, sampler: Sampler, drawing: jax.Array) -> Logits:
-    """Probabilities after the temperature and top-k, as shares of the best token's."""
-    vocab = shifted.shape[-1]
-    top_k = jnp.where(drawing & (sampler.top_k < vocab), sampler.top_k, 0)
-
+def _kth_largest(shifted: Logits, top_k: jax.Array) -> jax.Array:
     def by_selection() -> jax.Array:
-        return jax.lax.top_k(shifted, min(_USUAL_TOP_K, vocab))[0][jnp.arange(len(top_k)), top_k - 1]
+        return jax.lax.top_k(shifted, min(_USUAL_TOP_K, shifted.shape[-1]))[0][jnp.arange(len(top_k)), top_k - 1]
 
     def by_bisection() -> jax.Array:
         return -jax.vmap(_least_holding, (0, None, 0))(-shifted, jnp.float32(1), top_k)
 
-    way = any_row(top_k > 0).astype(jnp.int32) + any_row(top_k > _USUAL_TOP_K)
-    kth = jax.lax.switch(way, [lambda: jnp.zeros(top_k.shape, jnp.float32), by_selection, by_bisection])
-    temperature = jnp.maximum(sampler.temperature, jnp.finfo(jnp.float32).tiny)[:, None]
-    return jnp.where((top_k <= 0)[:, None] | (shifted >= kth[:, None]), jnp.exp(shifted / temperature), 0)
+    return jax.lax.cond(any_row(top_k > _USUAL_TOP_K), by_bisection, by_selection)
 
 
 def _least_holding(distances: Row, masses: jax.Array, needed: jax.Array) -> jax.Array:
@@ -144,28 +135,27 @@ def _typical(weights: Row, top_p: jax.Array, min_p: jax.Array, typical_p: jax.Ar
     return jnp.where(distances <= _least_holding(distances, weights, needed), weights, 0)
 
 
-def _draw_row(weights: Row, top_p: jax.Array, min_p: jax.Array, key: jax.Array, wanted: jax.Array) -> jax.Array:
+def _draw_row(
+    options: Options, weights: Row, top_p: jax.Array, min_p: jax.Array, key: jax.Array, wanted: jax.Array
+) -> jax.Array:
     """Top-p by rejection, which needs no sort.
 
     The nucleus is the tokens with less than `top_p` of the mass ahead of them. If a draw falls outside it, the whole
     nucleus is ahead of that token, so the next draw is among those only. Each round is fair within the nucleus.
     """
-    blocks = jnp.pad(weights, (0, -len(weights) % _BLOCK)).reshape(-1, _BLOCK)
-    ids = jnp.arange(blocks.size, dtype=jnp.int32).reshape(blocks.shape)
-    nucleus = jnp.where(top_p < 1, top_p * blocks.sum(), jnp.inf)
-
-    def ahead_of(token: jax.Array, weight: jax.Array) -> jax.Array:
-        return jnp.where((blocks > weight) | ((blocks == weight) & (ids < token)), blocks, 0)
+    ahead, end = functools.partial(mass_ahead, weights, options=options), jnp.int32(len(weights))
+    nucleus = jnp.where(top_p < 1, top_p * ahead(end, jnp.float32(0)).sum(), jnp.inf)
 
     def attempt(state: Any) -> Any:
-        _, attempts, token, weight = state
-        candidates = jnp.where(blocks >= min_p, ahead_of(token, weight), 0)
-        noise = jax.random.gumbel(jax.random.fold_in(key, attempts), (len(blocks) + _BLOCK,), jnp.float32)
-        block = jnp.argmax(jnp.log(candidates.sum(-1)) + noise[_BLOCK:])
-        within = jnp.argmax(jnp.log(candidates[block]) + noise[:_BLOCK])
-        token, weight = ids[block, within], candidates[block, within]
-        mass = ahead_of(token, weight).sum()
-        return (mass >= nucleus) & (mass > 0) & (weight > 0), attempts + 1, token, weight
+        _, attempts, token, weight, masses = state
+        noise = jax.random.gumbel(jax.random.fold_in(key, attempts), (len(masses) + BLOCK,), jnp.float32)
+        block = jnp.argmax(jnp.log(masses) + noise[BLOCK:]).astype(jnp.int32)
+        ids = block * BLOCK + jnp.arange(BLOCK, dtype=jnp.int32)
+        candidates = ahead_of(weights.at[ids].get(mode="fill", fill_value=0), ids, token, weight)
+        within = jnp.argmax(jnp.log(candidates) + noise[:BLOCK])
+        token, weight = ids[within], candidates[within]
+        mass = (masses := ahead(token, weight)).sum()
+        return (mass >= nucleus) & (mass > 0) & (weight > 0), attempts + 1, token, weight, masses
 
-    start = (wanted, jnp.int32(0), jnp.int32(0), jnp.float32(0))
-    return jax.lax.while_loop(lambda state: state[0], attempt, start)[2]
+    # What min-p keeps is all that is ahead of a token past the last, with that weight.
+    return jax.lax.while_loop(lambda state: state[0], attempt, (wanted, jnp.int32(0), end, min_p, ahead(end, min_p)))[2]

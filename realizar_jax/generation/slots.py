@@ -62,7 +62,7 @@ class Slots:
         )
         if request.samples > 1:
             reading, cache = run(select_rows, (reading, cache), sources.astype(np.int32))
-        begun, first = run(begin, self.model, reading, rules)
+        begun, first = run(begin, self.model.without_layers, reading, rules)
         guesser = None if request.draft is None else run(drafts.start, request.draft, cache)
         self.state = State(cache, begun, guesser)
         found = jax.tree.map(np.array, Progress(first, begun.finish))  # Copied, since the state is given away next.
@@ -79,7 +79,7 @@ class Slots:
         prompts, reading, cache = self._staged
         self.occupants[slot], places = row, (np.int32(prompts.index(prompt)), np.int32(slot))
         model = self._request.model_for(np.array([prompt]))
-        self.state, found = self._programs.run(admit, model, self.state, cache, reading, rules, *places)
+        self.state, found = self._programs.run(admit, model.without_layers, self.state, cache, reading, rules, *places)
         self._inform_draft(at_least_once=False)
         return jax.device_get(found)
 
@@ -120,7 +120,7 @@ class Slots:
     def _new_cache(self, prompts: np.ndarray) -> Cache:
         request = self._request
         sizes = {"length": request.cache_length, "dtype": request.cache_dtype}
-        return self._programs.run(new_cache, request.model, request.needed[prompts], **sizes)
+        return self._programs.run(new_cache, request.model.without_layers, request.needed[prompts], **sizes)
 
     def _inform_draft(self, *, at_least_once: bool) -> None:
         """A draft model reads long prompts here, in large pieces. The loop gives it whatever is left."""

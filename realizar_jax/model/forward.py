@@ -133,7 +133,9 @@ def through_layers(
 ) -> Passed:
     """For ids or embeddings, or for each row's last real one. Nothing is checked."""
     planned = plans(model.config, model.edits, captures)
-    x, context, tokens, layers, captured = _enter(model, source, cache, mask, positions, planned.get(None))
+    x, context, tokens, layers, captured = _enter(
+        model.without_layers, source, cache, mask, positions, planned.get(None)
+    )
     last = _latest_real(mask)[:, -1] if last_only and mask.shape[1] > 1 else None
     updated, layer = [], _layer_again if model.remat else _layer
     for index, (weights, cached) in enumerate(zip(model.layers, layers, strict=True)):
@@ -169,7 +171,7 @@ def map_logits(function: Callable[..., Any], model: Model, x: blocks.Hidden, tok
         return function(through_head(arrays[0], x, arrays[1])[0], *arrays[2:])
 
     def one_chunk(arrays: tuple[Any, ...]) -> jax.Array:
-        return one_number_each(of_chunk, arrays[0], (replace(model, layers=()), *arrays[1:]))
+        return one_number_each(of_chunk, arrays[0], (model.without_layers, *arrays[1:]))
 
     padded_tokens = jax.tree.map(functools.partial(in_chunks, fill=-1), tokens)
     results = jax.lax.map(one_chunk, (in_chunks(x), padded_tokens, *jax.tree.map(in_chunks, others)))
@@ -233,7 +235,7 @@ def _layer_by_layer(
     passed = through_layers(
         model, source, cache, mask, positions, captures, last_only=logits == "last" and not reads_head
     )
-    found, captured = through_head(model, passed.x, passed.tokens, captures)
+    found, captured = through_head(model.without_layers, passed.x, passed.tokens, captures)
     if logits == "last" and reads_head:
         found = select_tokens(found, _latest_real(mask)[:, -1:])
     captured = in_order(model.config, passed.captured | captured)

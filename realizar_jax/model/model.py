@@ -18,6 +18,7 @@ from realizar_jax.model.config import Config
 from realizar_jax.model.editing import Edit, Edits, as_edits
 from realizar_jax.model.layers import Attention, Delta, Experts, Layer, Mlp
 from realizar_jax.model.summary import model_html, weight_rows
+from realizar_jax.model.values import signature
 from realizar_jax.ops.backends import AttentionKind, backend
 from realizar_jax.ops.options import Kernels, Options, Precision
 from realizar_jax.weights.packed import PackedArray, Weight, format_of, static, unwrapped
@@ -85,6 +86,11 @@ class Model:
         return self.embedding if self.head is None else self.head
 
     @property
+    def without_layers(self) -> Self:
+        """For a program that needs none: each argument costs time when it is traced, and again at every call."""
+        return replace(self, layers=())
+
+    @property
     def cache_dtype(self) -> jnp.dtype:
         return jnp.dtype(jnp.float32 if self.options.precision == "exact" else jnp.float16)
 
@@ -106,19 +112,25 @@ class Model:
         device, dtype = self.device, self.cache_dtype if cache_dtype is None else jnp.dtype(cache_dtype)
         kernels = backend("cuda" if "cuda" in device.client.platform_version else device.platform, self.options)
         served: dict[str, set[str]] = defaultdict(set)
-        for name, weight in {**self.weights, "head": self.output_head}.items():
-            if len(weight.shape) > 1 and not name.endswith(("embedding", "conv")):
-                kernel = kernels and kernels.matmul_kernel(unwrapped(weight), self.options, rows)
-                served[format_of(weight).name].add(kernel or "reference")
+        for weight in self._unlike_matrices:
+            kernel = kernels and kernels.matmul_kernel(unwrapped(weight), self.options, rows)
+            served[format_of(weight).name].add(kernel or "reference")
         config = self.config
         pairs = 0 if config.rope_base is None else config.rope_pairs
-        for half in filter(None, (layer.attention for layer in self.layers)):
-            kind = AttentionKind(config.head_size, dtype, pairs, half.scale, config.score_cap, half.window or window)
+        for scale, own_window in {(half.scale, half.window) for layer in self.layers if (half := layer.attention)}:
+            kind = AttentionKind(config.head_size, dtype, pairs, scale, config.score_cap, own_window or window)
             served["attention"].add((kernels and kernels.attention_kernel(kind)) or "reference")
         if any(layer.delta for layer in self.layers):
             kernel = kernels and kernels.delta_kernel(config.delta_key_size, config.delta_value_size)
             served["delta"].add(kernel or "reference")
         return {operation: ", ".join(sorted(names)) for operation, names in sorted(served.items())}
+
+    @functools.cached_property  # Every generation reports its kernels.
+    def _unlike_matrices(self) -> list[Weight]:
+        """One of each kind among those that are multiplied by."""
+        named = {**self.weights, "head": self.output_head}.items()
+        matrices = [weight for name, weight in named if weight.shape[1:] and not name.endswith(("embedding", "conv"))]
+        return list({signature(weight): weight for weight in matrices}.values())
 
     def to_frame(self) -> Any:
         """A DataFrame with each weight's type, shape and size."""

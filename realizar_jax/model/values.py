@@ -1,6 +1,8 @@
 """Values that may be on the host, on a device, or being traced."""
 
 import numbers
+import operator
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -10,7 +12,7 @@ from realizar_jax.errors import InputError
 
 
 def is_traced(*trees: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, jax.tree.leaves(trees))))
 
 
 def under_jit() -> bool:
@@ -37,6 +39,12 @@ def as_count(name: str, value: Any, least: int = 1, most: int = 2**30) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or not least <= int(value) <= most:
         raise InputError(f"{name} must be a static integer from {least} to {most:,}, not {value!r}")
     return int(value)
+
+
+def signature(tree: Any) -> Hashable:
+    """All but the values."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *map(operator.attrgetter("shape", "dtype"), leaves)
 
 
 def select_rows(tree: Any, rows: Any) -> Any:

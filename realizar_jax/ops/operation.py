@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from realizar_jax.errors import InputError, UnsupportedError
 from realizar_jax.ops.backends import PLATFORMS, backend
 from realizar_jax.ops.options import Options
+from realizar_jax.weights.packed import PackedArray
 
 Arrays = tuple[jax.Array, ...]
 
@@ -97,7 +98,8 @@ class Operation(Generic[CallT]):
         primitive.multiple_results = True
         self._compiled = jax.jit(primitive.bind, static_argnames="tree")
         primitive.def_impl(self._run_now)
-        primitive.def_abstract_eval(functools.lru_cache(maxsize=1024)(self._result_types))
+        self._traced_types = functools.lru_cache(maxsize=1024)(self._trace_types)
+        primitive.def_abstract_eval(self._result_types)
         ad.primitive_jvps[primitive] = self._jvp
         if transpose:
             ad.primitive_transposes[primitive] = functools.partial(_transposed, transpose)
@@ -131,6 +133,12 @@ class Operation(Generic[CallT]):
         return tuple(map(jax.lax.reshape, results, shapes))
 
     def _result_types(self, *types: Any, tree: Any) -> list[Any]:
+        """Those of the definition on dense weights, since tracing how to unpack them would take most of the time."""
+        call = jax.tree.map(_as_dense, tree.unflatten(types), is_leaf=lambda node: isinstance(node, PackedArray))
+        leaves, tree = jax.tree.flatten(call)
+        return self._traced_types(*leaves, tree=tree)
+
+    def _trace_types(self, *types: Any, tree: Any) -> list[Any]:
         return jax.make_jaxpr(functools.partial(self._run, None, tree=tree))(*types).out_avals
 
     def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, tree: Any) -> tuple[Any, Any]:
@@ -172,6 +180,10 @@ class Operation(Generic[CallT]):
 
             results = jax.lax.map(one, {index: leaves[index] for index in mapped | rows})
         return results, [0] * len(results)
+
+
+def _as_dense(node: Any) -> Any:
+    return jax.core.ShapedArray(node.shape, np.dtype(np.float32)) if isinstance(node, PackedArray) else node
 
 
 def _transposed(transpose: Callable[..., dict[str, Any]], cotangents: Sequence[Any], *leaves: Any, tree: Any) -> Any:

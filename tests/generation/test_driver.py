@@ -7,6 +7,7 @@ import numpy as np
 from realizar_jax.generation.driver import Driver
 from realizar_jax.generation.programs import Programs
 from realizar_jax.generation.request import make_request
+from realizar_jax.generation.results import Finish
 
 ENDLESS = """
 import signal, realizar_jax as rj
@@ -41,6 +42,18 @@ def test_a_stopped_row_takes_no_more_steps_and_the_other_goes_on(model):
         lengths[piece.row] += len(piece.choices.tokens)
     assert lengths == [2, 200]
     assert driver.cache.position.tolist() == [3, 200]
+
+
+def test_a_stream_gives_the_rows_turns_however_many_steps_a_call_takes(model, monkeypatch):
+    monkeypatch.setattr("realizar_jax.generation.driver._SECONDS_A_STREAMING_CALL", 1e6)
+    request = make_request(model, np.array([2, 1]), max_new_tokens=[20, 30], eos=())
+    pieces = Driver(request, [np.int32([5, 9]), np.int32([7])]).pieces(streaming=True)
+    assert [(piece.row, len(piece.choices.tokens), piece.finish) for piece in pieces] == [
+        (row, 1, Finish.LENGTH if length == limit else Finish.RUNNING)
+        for length in range(1, 31)
+        for row, limit in enumerate((20, 30))
+        if length <= limit
+    ]
 
 
 def test_the_clock_leaves_out_compilation(model, monkeypatch):

@@ -17,6 +17,7 @@ from realizar_jax.ops.cpu.delta import STATE_SIZES, recur_by_token
 from realizar_jax.ops.cpu.library import instruction_set, register
 from realizar_jax.ops.cpu.projection import project_panels
 from realizar_jax.ops.cpu.projection_back import project_back_panels
+from realizar_jax.ops.cpu.vocabulary import mass_ahead, weigh  # noqa: F401
 from realizar_jax.ops.cpu.xla_abi import Handler
 from realizar_jax.ops.delta import Recur, recur_in_chunks
 from realizar_jax.ops.operation import Arrays
