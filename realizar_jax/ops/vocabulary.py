@@ -1,13 +1,13 @@
 """The passes over the vocabulary that choose a token. On a CPU, XLA takes several for each, on several threads."""
 
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int32
 
-from realizar_jax.ops.operation import Arrays, Operation, PlainCall
+from realizar_jax.ops.operation import Arrays, Operation, PlainCall, conform
 from realizar_jax.ops.options import Options
 from realizar_jax.ops.sums import ordered_sum
 from realizar_jax.weights.packed import static
@@ -27,6 +27,10 @@ class Weigh(PlainCall):
     logits: PerToken
     temperature: PerRow | None
     options: Options = static()
+
+    def checked(self) -> Self:
+        temperature = conform("temperature", self.temperature, self.logits.shape[:1])
+        return replace(self, logits=self.logits.astype(jnp.float32), temperature=temperature)
 
 
 class Weighed(NamedTuple):
@@ -49,6 +53,11 @@ class MassAhead(PlainCall):
     token: Int32[Array, " batch"]
     weight: PerRow
     options: Options = static()
+
+    def checked(self) -> Self:
+        rows = self.weights.shape[:1]
+        token, weight = conform("token", self.token, rows, jnp.int32), conform("weight", self.weight, rows)
+        return replace(self, weights=self.weights.astype(jnp.float32), token=token, weight=weight)
 
 
 def weigh(logits: PerToken, options: Options, temperature: PerRow | None = None) -> Weighed:
