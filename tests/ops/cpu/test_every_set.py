@@ -11,7 +11,9 @@ from realizar_jax.ops import cpu
 from realizar_jax.ops.cpu import library
 from realizar_jax.ops.cpu.emit import I8
 from realizar_jax.ops.cpu.xla_abi import Handler
+from realizar_jax.ops.options import Options
 from realizar_jax.ops.storage import to_bytes
+from realizar_jax.ops.vocabulary import BLOCK, MassAhead, Weigh
 from tests.ops.calls import attention, normal, on_kernels, projection, recurrence, routed
 from tests.ops.cpu import test_attention, test_derivatives, test_experts, test_projection
 from tests.ops.cpu.emulation import SETS, guarded
@@ -86,6 +88,16 @@ def test_going_back(runner):
     test_derivatives.assert_goes_back_as_in_numpy(projection(["Q8_0"], [33], 96, (1, 13)))
     test_derivatives.assert_goes_back_as_in_numpy(routed(["Q8_0"], 3, 32, 96, [[2, 0, 2, 2, 1]]))
     test_derivatives.test_attention_goes_back(None, [0, 3], 35, 16, 37, {}, None)
+
+
+@on(*DISTINCT)
+def test_passes_over_the_vocabulary(runner):
+    logits = normal(np.random.default_rng(0), 3, 277)
+    best, *_, weights = on_kernels(cpu.weigh, Weigh(logits, np.ones(3, np.float32), Options()))
+    np.testing.assert_array_equal(best, logits.argmax(-1))
+    np.testing.assert_allclose(weights, np.exp(logits - logits.max(-1, keepdims=True)), rtol=1e-6)
+    (masses,) = on_kernels(cpu.mass_ahead, MassAhead(weights, np.full(3, 277, np.int32), weights.max(-1), Options()))
+    np.testing.assert_array_equal(masses, np.eye(3)[logits.argmax(-1) // BLOCK])
 
 
 def write_copy(module, name, isa, source, target):
