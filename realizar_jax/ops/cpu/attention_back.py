@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from realizar_jax.ops.attention_back import Mix
 from realizar_jax.ops.cpu import library, maths
-from realizar_jax.ops.cpu.attention import Turn, rotated
+from realizar_jax.ops.cpu.attention_call import Turn, rotated
 from realizar_jax.ops.cpu.emit import F32, I32, I64, Value, Variable, ceil_div, vector
 from realizar_jax.ops.cpu.isa import InstructionSet
 from realizar_jax.ops.cpu.pool import link_pool, parallel

@@ -90,12 +90,15 @@ class Value:
         size = self.lanes // parts
         return [self.shuffle(range(start, start + size)) for start in range(0, self.lanes, size)]
 
+    def scalars(self) -> list["Value"]:
+        return [Value(self.code, self.code.builder.extract_element(self.raw, I32(i))) for i in range(self.lanes)]
+
     def fold(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
         """Combine all lanes, in the same order on every instruction set."""
         value = self
         while value.lanes % 2 == 0:
             value = combine(*value.split(2))
-        lanes = [Value(self.code, self.code.builder.extract_element(value.raw, I32(i))) for i in range(value.lanes)]
+        lanes = value.scalars()
         while len(lanes) > 1:
             lanes.append(combine(lanes.pop(), lanes.pop()))
         return lanes[0]
@@ -178,6 +181,14 @@ def joined(scalars: Sequence[Value]) -> Value:
     for lane, scalar in enumerate(scalars):
         lanes = code.builder.insert_element(lanes, scalar.raw, I32(lane))
     return Value(code, lanes)
+
+
+def concatenated(vectors: Sequence[Value]) -> Value:
+    """Of a power of two of them, all alike."""
+    if len(vectors) == 1:
+        return vectors[0]
+    first, second = concatenated(vectors[: len(vectors) // 2]), concatenated(vectors[len(vectors) // 2 :])
+    return first.shuffle(range(2 * first.lanes), second)
 
 
 def size_of(element: ir.Type) -> int:

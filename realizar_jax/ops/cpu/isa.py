@@ -13,7 +13,7 @@ import numpy as np
 from llvmlite import ir
 
 from realizar_jax.errors import InputError
-from realizar_jax.ops.cpu.emit import I1, I32, I64, Code, Value, joined, vector
+from realizar_jax.ops.cpu.emit import I32, I64, Code, Value, joined
 from realizar_jax.weights.codes import Word
 
 LOOKUPS = 4
@@ -59,10 +59,6 @@ class InstructionSet(ABC):
     def broadcast(self, row: Value, index: int, element: ir.Type) -> Value:
         """One 32-bit entry of a row, in every lane. The row is a whole number of 16 bytes."""
         return (row + 4 * index).load(element).splat(self.lanes)
-
-    def lanes_set(self, bits: Value) -> Value:
-        """A condition of 64 lanes, from the bits of an integer."""
-        return Value(bits.code, bits.code.builder.bitcast(bits.raw, vector(I1, 64)))
 
     @abstractmethod
     def byte_dot(self, total: Value, codes: Value, activations: Value) -> Value:

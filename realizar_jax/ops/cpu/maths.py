@@ -25,21 +25,32 @@ def largest_magnitude(x: Value) -> Value:
 def transposed(rows: list[Value]) -> list[Value]:
     """A square of floats. Shuffles within 128 bits are the cheap ones, so those squares of four are turned first."""
     lanes = len(rows)
-
-    def turn(rows: list[Value], unit: int) -> list[Value]:
-        span, half = len(rows) * unit, len(rows) // 2
-        low = [
-            lane - lane % span + lane % span // (2 * unit) * unit + lane % unit + lane // unit % 2 * lanes
-            for lane in range(lanes)
-        ]
-        for _ in range(half.bit_length()):
-            pairs = zip(rows[:half], rows[half:], strict=True)
-            rows = [a.shuffle([lane + skip for lane in low], b) for a, b in pairs for skip in (0, span // 2)]
-        return rows
-
-    fours = [turn(rows[first : first + 4], 1) for first in range(0, lanes, 4)]
-    columns = [turn([four[column] for four in fours], 4) for column in range(4)]
+    fours = [turned_squares(rows[first : first + 4], 1) for first in range(0, lanes, 4)]
+    columns = [turned_squares([four[column] for four in fours], 4) for column in range(4)]
     return [columns[index % 4][index // 4] for index in range(lanes)]
+
+
+def turned_squares(rows: list[Value], unit: int) -> list[Value]:
+    """Squares that lie side by side in these rows, each transposed. An entry is `unit` lanes."""
+    lanes, span, half = rows[0].lanes, len(rows) * unit, len(rows) // 2
+    low = [
+        lane - lane % span + lane % span // (2 * unit) * unit + lane % unit + lane // unit % 2 * lanes
+        for lane in range(lanes)
+    ]
+    for _ in range(half.bit_length()):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [a.shuffle([lane + skip for lane in low], b) for a, b in pairs for skip in (0, span // 2)]
+    return rows
+
+
+def exp_of_negative(x: Value) -> Value:
+    """Cheaper than `exp`, and off by at most 1e-7. Gives exactly one at zero, and zero from -88 down."""
+    slope = np.polynomial.Chebyshev.interpolate(lambda rest: np.expm1(rest * math.log(2)) / rest, 5, [-0.5, 0.5])
+    bounded = x.maximum(-88)
+    exponent = bounded.fma(math.log2(math.e), _ROUNDER + 127)
+    rest = bounded.fma(math.log2(math.e), _ROUNDER + 127 - exponent)
+    coefficients = map(float, slope.convert(kind=np.polynomial.Polynomial))
+    return _polynomial(rest, [1, *coefficients]) * (exponent.view(I32) << 23).view(F32)
 
 
 def exp(x: Value) -> Value:
@@ -113,9 +124,12 @@ def inverse_rms(squares: Value, count: Value, epsilon: float) -> Value:
 
 def load_floats(address: Value, dtype: str, lanes: int) -> Value:
     """Read any of the three float types as float32."""
-    if dtype == "bfloat16":
-        return (address.load(I16, lanes).to(I32) << 16).view(F32)
-    return address.load(F16 if dtype == "float16" else F32, lanes).to(F32)
+    return address.load(F32, lanes) if dtype == "float32" else widen(address.load(I16, lanes), dtype)
+
+
+def widen(bits: Value, dtype: str) -> Value:
+    """Either type of 16 bits as float32."""
+    return (bits.to(I32) << 16).view(F32) if dtype == "bfloat16" else bits.view(F16).to(F32)
 
 
 def narrow(x: Value, dtype: str) -> Value:

@@ -21,11 +21,6 @@ class Neon(InstructionSet):
         """Four entries share a load, since a multiplication can take any lane of a register."""
         return (row + 16 * (index // 4)).load(element, 4).shuffle([index % 4] * 4)
 
-    def lanes_set(self, bits: Value) -> Value:
-        """There are no registers for masks, and LLVM would move each bit alone."""
-        halves = bits.view(I32).shuffle([lane // 32 for lane in range(64)])
-        return (halves & [1 << lane % 32 for lane in range(64)]).equals(0) ^ 1
-
     def byte_dot(self, total: Value, codes: Value, activations: Value) -> Value:
         name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
         return total.code.call(name, total.type, total, codes.view(I8), activations.view(I8))

@@ -40,11 +40,10 @@ class StoredHeads:
         scale = self.scales + dimension // storage.byte_group(self.size) * storage.SCALE_DTYPE.itemsize
         return address.load(I8, lanes).to(F32) * maths.load_floats(scale, "bfloat16", 1)
 
-    def prefetch(self, first: Value | int, count: int) -> None:
-        """Ask for `count` values, from the `first` on."""
-        item_bytes = self.head_bytes // self.size
-        for line in range(0, count * item_bytes, CACHE_LINE):
-            (self.data + first * item_bytes + line).prefetch(2)
+    def prefetch(self, first: Value, count: int) -> None:
+        """Ask for `count` bytes, from the `first` on."""
+        for line in range(0, count, CACHE_LINE):
+            (self.data + first + line).prefetch(2)
 
     def store(self, head: Value) -> None:
         if self.scales is None:

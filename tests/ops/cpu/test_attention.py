@@ -89,6 +89,19 @@ def test_a_token_gives_the_same_bits_alone_and_in_a_prompt(window):
     np.testing.assert_array_equal(alone, together[:, token])
 
 
+@pytest.mark.parametrize(("window", "ring"), [(None, False), (300, False), (300, True)])
+def test_sharing_a_long_cache_among_threads_changes_no_bit(window, ring):
+    """A few tokens make a task of each segment. A prompt does not."""
+    call = attention([760, 3, 255], 70, 6, 1, 32, 448 if ring else 900, dtype="float16")
+    call = replace(call.with_cache(tuple(map(np.nan_to_num, call.cache))), window=window, ring=ring)
+    together, keys, values = on_kernels(cpu.attend, call)
+    assert_agrees(call)
+    for tokens in (slice(40, 41), slice(60, 63)):
+        few = {name: getattr(call, name)[:, tokens] for name in ("q", "k", "v", "slots", "cos", "sin")}
+        alone, _, _ = on_kernels(cpu.attend, replace(call, keys=keys, values=values, **few))
+        np.testing.assert_array_equal(alone, together[:, tokens])
+
+
 def test_the_cache_passed_in_is_left_alone():
     call = attention([5], 4, 2, 1, 16, 16)
     before = np.array(call.keys)
