@@ -7,7 +7,7 @@ from realizar_jax.ops.cpu import isa
 from tests.ops.cpu.emulation import SETS, guarded
 
 GUARDED = os.environ.get("REALIZAR_TEST_ISA")
-"""A set on which to run all these tests between guard pages, emulated if this processor lacks it."""
+"""A set on which to run the operations' tests between guard pages, emulated if this processor lacks it."""
 
 
 @pytest.fixture(autouse=True, scope="module")
