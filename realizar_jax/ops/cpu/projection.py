@@ -135,19 +135,30 @@ def write_project(module: ir.Module, name: str, isa: InstructionSet, pool: str, 
     schedule = Schedule.within(tables.data, records.size(0), experts)
     tasks = sum((ceil_div(width, PANEL_ROWS) for width in widths), code.value(0))
     tiles, runs = schedule.fill(tokens, variant.tiling, tasks)
-    with code.loop(tokens.total) as token, code.when((real + token).load(I8).equals(0)):
-        for result, width in zip(results, widths, strict=True):
-            (result + 4 * token * width).clear(4 * width)
 
     panels = [matrix.data for matrix in matrices]
     buffers = _Buffers(
         x.data, norm, norm_bias, panels, biases, residual, results, widths, x.size(2), schedule, records.data
     )
-    with parallel(code, pool, tiles, buffers) as (index, inside):
-        _write_records(inside, variant, arithmetic, index)
+    shares = tiles.maximum(1)
+    with parallel(code, pool, shares, (buffers, tokens, tiles, shares)) as (index, (inside, tokens, tiles, shares)):
+        _clear_padding(inside, tokens, index, shares)
+        with index.code.when(index < tiles):
+            _write_records(inside, variant, arithmetic, index)
     with parallel(code, pool, runs * tasks, buffers) as (index, inside):
         _multiply_panel(inside, variant, arithmetic, index)
     code.succeed()
+
+
+def _clear_padding(buffers: _Buffers, tokens: Tokens, share: Value, shares: Value) -> None:
+    """Every so many tokens, since padding lies together."""
+    code = share.code
+    with (
+        code.loop(tokens.total, start=share, step=shares) as token,
+        code.when((tokens.real + token).load(I8).equals(0)),
+    ):
+        for result, width in zip(buffers.results, buffers.widths, strict=True):
+            (result + 4 * token * width).clear(4 * width)
 
 
 def _records(buffers: _Buffers, arithmetic: Arithmetic, first_place: Value) -> Value:
