@@ -9,6 +9,7 @@ import pytest
 
 from realizar_jax.ops import cpu
 from realizar_jax.ops.cpu import library
+from realizar_jax.ops.cpu.attention import SEGMENT
 from realizar_jax.ops.cpu.emit import I8
 from realizar_jax.ops.cpu.xla_abi import Handler
 from realizar_jax.ops.options import Options
@@ -75,6 +76,15 @@ def test_a_ring_with_sinks_and_a_cap(runner):
     call, rng = attention([1000, 250], 13, 2, 1, 16, 256), np.random.default_rng(1)
     ring = replace(call, ring=True, window=70, sinks=3, sink_cos=call.sin, sink_sin=call.cos, cap=5.0)
     test_attention.assert_agrees(ring.with_cache(tuple(normal(rng, *call.keys.shape) for _ in range(2))).checked())
+
+
+@on(*DISTINCT)
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_threads_share_the_segments_of_a_long_cache(runner, tokens):
+    test_attention.assert_agrees(attention([2 * SEGMENT, 5], tokens, 3, 1, 16, 2 * SEGMENT + 1, dtype="float16"))
+    call = attention([7 * SEGMENT + 3, 5], tokens, 3, 1, 16, SEGMENT + 128)
+    cache = tuple(normal(np.random.default_rng(seed), *call.keys.shape) for seed in (1, 2))
+    test_attention.assert_agrees(replace(call, ring=True, window=SEGMENT + 9).with_cache(cache).checked())
 
 
 @on(*DISTINCT)
