@@ -14,7 +14,7 @@ from realizar_jax.display import new_figure
 _OURS, _THEIRS, _LIMIT = "#0072b2", "#d55e00", "#555555"
 _SPAN = (2, 4000)
 """Of operations a byte."""
-_CROWDED = 1.3
+_CROWDED = 1.8
 """Points are at least this many times as far to the right as the last."""
 
 
