@@ -1,5 +1,6 @@
 """A report as Markdown."""
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -49,7 +50,7 @@ def cells(result: Result, bandwidth: float) -> Cells:
     if result.error:
         return found | {"Target": _target(result), "Holds": "**failed**"}
     unit = "" if result.measure.more_is_better else f" {result.measure.unit}"
-    ratio = f"**{result.ratio:.2f}{_TIMES}**" + ("" if result.uncertainty is None else f" ±{result.uncertainty:.0%}")
+    ratio = _ratio(result) + ("" if result.uncertainty is None else f" ±{result.uncertainty:.0%}")
     holds = [{True: "yes", False: "**no**", None: ""}[result.holds(bandwidth)]]
     if result.share_of_other_work > _DISTURBED:
         holds.append(f"other work took {result.share_of_other_work:.0%}")
@@ -58,10 +59,15 @@ def cells(result: Result, bandwidth: float) -> Cells:
         "Peer": result.peer,
         "Its figure": _number(result.peer_figure) + unit,
         "Ratio": ratio,
-        "Of bandwidth": "" if result.target.share is None else f"{result.share(bandwidth):.0%}",
+        "Of bandwidth": "" if result.target.share is None else f"{math.floor(100 * result.share(bandwidth))}%",
         "Target": _target(result),
         "Holds": "; ".join(filter(None, holds)),
     }
+
+
+def _ratio(result: Result) -> str:
+    """Rounded against us, so that a near miss does not read as its target."""
+    return f"**{(math.floor if result.measure.more_is_better else math.ceil)(100 * result.ratio) / 100:.2f}{_TIMES}**"
 
 
 def _target(result: Result) -> str:
@@ -80,8 +86,11 @@ def _summary(types: Sequence[Result], bandwidth: float) -> list[Cells]:
         if timed := [result for result in results if not result.error]:
             worst, middle = min(timed, key=lambda each: each.ratio), statistics.median(each.ratio for each in timed)
             line["Peer"] = "llama.cpp"
-            line["Ratio"] = f"median **{middle:.2f}{_TIMES}**, worst **{worst.ratio:.2f}{_TIMES}** ({worst.weights})"
-        line["Target"] = statistics.mode(map(_target, results))
+            line["Ratio"] = f"median **{middle:.2f}{_TIMES}**, worst {_ratio(worst)} ({worst.weights})"
+        usual = statistics.mode(map(_target, results))
+        line["Target"] = "; ".join(
+            [usual, *(f"{each.weights}: {_target(each)}" for each in results if _target(each) != usual)]
+        )
         lines.append(line | {"Holds": "yes" if held == len(results) else f"**no**: {held} of {len(results)}"})
     return lines
 

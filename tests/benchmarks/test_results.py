@@ -60,6 +60,11 @@ def test_a_row_that_failed_does_not_hold():
     assert replace(RESULT, error="crashed").holds(BANDWIDTH) is False
 
 
+def test_a_near_miss_is_not_rounded_to_its_target():
+    assert cells(replace(RESULT, ours=[[39.99]] * 2), BANDWIDTH)["Ratio"].startswith("**1.99")
+    assert cells(replace(RESULT, ours=[[40.01]] * 2, measure=Measure.START), BANDWIDTH)["Ratio"].startswith("**4.01")
+
+
 def test_a_disturbed_row_says_so():
     assert cells(RESULT, BANDWIDTH)["Holds"] == "yes"
     assert cells(replace(RESULT, share_of_other_work=0.2), BANDWIDTH)["Holds"] == "yes; other work took 20%"
