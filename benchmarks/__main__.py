@@ -18,8 +18,6 @@ from benchmarks.rows import OTHER_GROUPS, TYPES, USUAL_GROUPS, all_rows
 from benchmarks.turns import Engines
 from realizar_jax.ops.cpu.isa import chosen
 
-_LIMITS_LAST_SECONDS = 120
-
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
@@ -131,17 +129,19 @@ def _measure(rows: Sequence[Row], args: argparse.Namespace) -> Report:
 def _run(rows: Sequence[Row], cores: list[int], found: Report, save: Callable[[], None]) -> None:
     """The rows of one model run together, so that one worker does them all."""
     models, done = [row.ours.model for row in rows], {}
-    found.limits.append(measure_limits(cores))
-    checked = time.perf_counter()
     with Engines(cores) as engines:
         for index, row in sorted(enumerate(rows), key=lambda pair: models.index(pair[1].ours.model)):
-            if time.perf_counter() - checked > _LIMITS_LAST_SECONDS:
+            # A shared machine's bandwidth moves by half within minutes, so a share is of checks on either side.
+            if row.target.share or not found.limits:
                 found.limits.append(measure_limits(cores))
-                checked = time.perf_counter()
-            done[index] = result = _result(row, engines, len(cores))
+            result = _result(row, engines, len(cores))
+            if row.target.share:
+                found.limits.append(measure_limits(cores))
+                result = replace(result, bandwidth=max(limits["bandwidth"] for limits in found.limits[-2:]))
+            done[index] = result
             found.results = [done[index] for index in sorted(done)]
             save()
-            words = filter(None, [*report.cells(result, found.limit("bandwidth")).values(), result.error])
+            words = filter(None, [*report.cells(result).values(), result.error])
             print(f"{len(done)}/{len(rows)} in {result.seconds:.0f} s", *words, sep=" | ", file=sys.stderr)
 
 

@@ -15,10 +15,9 @@ _DISTURBED = 0.03
 
 
 def render(report: Report) -> str:
-    bandwidth = report.limit("bandwidth")
     tables = {kind: [result for result in report.results if result.table is kind] for kind in Table}
-    lines = {kind: [cells(result, bandwidth) for result in results] for kind, results in tables.items()}
-    lines[Table.TARGETS] += _summary(tables[Table.TYPES], bandwidth)
+    lines = {kind: [cells(result) for result in results] for kind, results in tables.items()}
+    lines[Table.TARGETS] += _summary(tables[Table.TYPES])
     parts = [_heading(report)]
     parts += [f"## {kind.value}\n\n{table(rows)}" for kind, rows in lines.items() if rows]
     if report.mean_kl:
@@ -29,15 +28,15 @@ def render(report: Report) -> str:
 
 def _heading(report: Report) -> str:
     results, (bandwidth, bytewise, floating) = report.results, map(report.limit, ("bandwidth", "int8", "float32"))
-    least = min(limits["bandwidth"] for limits in report.limits)
+    least, most = (pick(limits["bandwidth"] for limits in report.limits) / 1e9 for pick in (min, max))
     lines = [
         f"{report.machine}. {', '.join(f'{name} {version}' for name, version in report.versions.items())}.",
-        f"The cores read memory at up to {bandwidth / 1e9:.1f} GB/s ({least / 1e9:.1f} at the slowest check). They do "
+        f"The cores read memory at {bandwidth / 1e9:.1f} GB/s (from {least:.1f} to {most:.1f}). They do "
         f"{bytewise / 1e9:.0f} G operations/s in 8 bits, and {floating / 1e9:.0f} G in float32.",
     ]
     if seconds := sum(result.seconds for result in results):
         others = sum(result.seconds * result.share_of_other_work for result in results) / seconds
-        verdicts = Counter(result.holds(bandwidth) for result in results)
+        verdicts = Counter(result.holds for result in results)
         lines.append(
             f"{verdicts[True]} of {verdicts[True] + verdicts[False]} targets hold. The rows took {seconds / 60:.0f} "
             f"minutes with seed {report.seed}, and other work took {others:.1%} of the cores."
@@ -45,13 +44,13 @@ def _heading(report: Report) -> str:
     return "\n".join(lines)
 
 
-def cells(result: Result, bandwidth: float) -> Cells:
+def cells(result: Result) -> Cells:
     found = {"Work": result.title, "Model": f"{result.model}, {result.weights}"}
     if result.error:
         return found | {"Target": _target(result), "Holds": "**failed**"}
     unit = "" if result.measure.more_is_better else f" {result.measure.unit}"
     ratio = _ratio(result) + ("" if result.uncertainty is None else f" ±{result.uncertainty:.0%}")
-    holds = [{True: "yes", False: "**no**", None: ""}[result.holds(bandwidth)]]
+    holds = [{True: "yes", False: "**no**", None: ""}[result.holds]]
     if result.share_of_other_work > _DISTURBED:
         holds.append(f"other work took {result.share_of_other_work:.0%}")
     return found | {
@@ -59,7 +58,7 @@ def cells(result: Result, bandwidth: float) -> Cells:
         "Peer": result.peer,
         "Its figure": _number(result.peer_figure) + unit,
         "Ratio": ratio,
-        "Of bandwidth": "" if result.target.share is None else f"{math.floor(100 * result.share(bandwidth))}%",
+        "Of bandwidth": "" if result.target.share is None else f"{math.floor(100 * result.share)}%",
         "Target": _target(result),
         "Holds": "; ".join(filter(None, holds)),
     }
@@ -76,12 +75,12 @@ def _target(result: Result) -> str:
     return " or ".join(filter(None, [ratio and f"{bound}{ratio:g}{_TIMES}", share and f"{share:.0%} of bandwidth"]))
 
 
-def _summary(types: Sequence[Result], bandwidth: float) -> list[Cells]:
+def _summary(types: Sequence[Result]) -> list[Cells]:
     """One line for each work, over all the types."""
     lines = []
     for title in dict.fromkeys(result.title for result in types):
         results = [result for result in types if result.title == title]
-        held = sum(bool(result.holds(bandwidth)) for result in results)
+        held = sum(bool(result.holds) for result in results)
         line = {"Work": title, "Model": f"{len(results)} weight types"}
         if timed := [result for result in results if not result.error]:
             worst, middle = min(timed, key=lambda each: each.ratio), statistics.median(each.ratio for each in timed)

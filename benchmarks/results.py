@@ -23,6 +23,8 @@ class Result:
     measure: Measure
     target: Target
     cost: Cost | None = None
+    bandwidth: float | None = None
+    """Where the target names a share: the higher of a check just before the row and one just after."""
     ours: Rounds = field(default_factory=list)
     peers: dict[str, Rounds] = field(default_factory=dict)
     seconds: float = 0.0
@@ -62,10 +64,12 @@ class Result:
         logs = [math.log(statistics.median(ours) / statistics.median(theirs)) for ours, theirs in pairs]
         return statistics.stdev(logs) / math.sqrt(len(logs)) if len(logs) > 1 else None
 
-    def share(self, bandwidth: float) -> float:
-        return self.figure * self.cost.bytes / bandwidth
+    @property
+    def share(self) -> float:
+        return self.figure * self.cost.bytes / self.bandwidth
 
-    def holds(self, bandwidth: float) -> bool | None:
+    @property
+    def holds(self) -> bool | None:
         """None if there is no target."""
         ratio, share = self.target
         if ratio is None and share is None:
@@ -73,7 +77,7 @@ class Result:
         if self.error:
             return False
         by_ratio = ratio is not None and (self.ratio >= ratio if self.measure.more_is_better else self.ratio <= ratio)
-        return by_ratio or (share is not None and self.share(bandwidth) >= share)
+        return by_ratio or (share is not None and self.share >= share)
 
 
 def median(rounds: Rounds) -> float:
@@ -98,5 +102,4 @@ class Report:
         return cls(**{**fields, "results": list(map(Result.from_json, fields["results"]))})
 
     def limit(self, name: str) -> float:
-        """The highest that was seen, so that a slow moment cannot flatter a share."""
-        return max(limits[name] for limits in self.limits)
+        return statistics.median(limits[name] for limits in self.limits)

@@ -1,7 +1,7 @@
 """Guessing the next tokens, from a row's own past or with a smaller model, and how many are worth guessing."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,9 @@ MOST_GUESSES = 7
 CATCH_UP = 16
 """The tokens that a draft model reads at a time within the loop."""
 _FIRST_GUESSES = 3
-_SHORTEST_MATCH, _LONGEST_MATCH = 2, 6
+# Of the last tokens that are compared with the past: how many in a row make a match, how many anywhere, which
+# bridges a replaced word, and how many make it close.
+_COMPARED, _IN_A_ROW, _ANYWHERE, _CLOSE = 8, 2, 6, 7
 _MOST_FAILURES = 6  # A row then rests for 31 tokens after each.
 VOCABULARY_PADDING = 1024
 """How far two sizes of the same vocabulary may differ."""
@@ -89,10 +91,12 @@ def wanted(draft: Draft, guesser: Guesser, cache: Cache, rows: Rows, rules: Rule
     """How many tokens each row would guess now."""
     room = jnp.minimum(rules.max_new_tokens - rows.lengths, rows.context - cache.position) - 1
     ready = rows.running & (cache.position >= guesser.resumes)
+    trust = guesser.trust
     if draft.model is None:
-        ready &= _match(cache, rows.token, _SHORTEST_MATCH) > 0
+        match = _match(cache, rows.token)
+        ready, trust = ready & match.is_found, jnp.where(match.is_close, MOST_GUESSES, trust)
     # A pass with guesses costs every row more, so a few that are ready wait for the others.
-    return jnp.where(ready & (2 * ready.sum() >= rows.running.sum()), jnp.minimum(guesser.trust, room), 0)
+    return jnp.where(ready & (2 * ready.sum() >= rows.running.sum()), jnp.minimum(trust, room), 0)
 
 
 def guess(
@@ -101,7 +105,7 @@ def guess(
     if draft.model is not None:
         return _by_model(draft.model, guesser, cache, rows, rules, counts)
     # Past the end of what is known, the tokens since the match are taken to repeat.
-    distance = jnp.maximum(_match(cache, rows.token, _LONGEST_MATCH), 1)[:, None]
+    distance = _match(cache, rows.token).distance[:, None]
     ahead = jnp.arange(MOST_GUESSES, dtype=jnp.int32)
     guesses = _tokens_at(cache, rows.token, cache.position[:, None] + 1 - distance + ahead % distance)
     return jnp.where((ahead < counts[:, None]) & (jax.lax.cummin(guesses, 1) >= 0), guesses, -1), guesser
@@ -112,20 +116,31 @@ def _tokens_at(cache: Cache, latest: PerRow, slots: jax.Array) -> jax.Array:
     return jnp.where(slots == cache.position[:, None], latest[:, None], held)
 
 
-def _match(cache: Cache, latest: PerRow, most: int) -> PerRow:
-    """How far back the longest repeat of up to `most` last tokens ends, the nearest among equals. Zero for none."""
+class _Match(NamedTuple):
+    is_found: Bool[Array, " batch"]
+    is_close: Bool[Array, " batch"]
+    distance: PerRow
+    """How far back it ends. One if there is none."""
+
+
+def _match(cache: Cache, latest: PerRow) -> _Match:
+    """The stretch of the past that is most like the last tokens, the nearest among equals."""
     length, position = cache.length, cache.position[:, None]
-    ending = _tokens_at(cache, latest, position - jnp.arange(most))
+    ending = _tokens_at(cache, latest, position - jnp.arange(_COMPARED))
     newest = (position - 1) % length - jnp.arange(length)
     distance = 1 + jnp.where(newest < 0, newest + length, newest)
     # Reduced as floats, for which XLA has vector code.
-    matching, sizes = jnp.ones(cache.tokens.shape, bool), jnp.zeros(cache.tokens.shape, jnp.float32)
-    for back in range(most):
-        matching &= (jnp.roll(cache.tokens, back, 1) == ending[:, back, None]) & (distance + back <= position)
-        sizes += matching
-    longest = sizes.max(-1, keepdims=True)
-    nearest = jnp.where(sizes == longest, distance.astype(jnp.float32), length).min(-1).astype(jnp.int32)
-    return jnp.where(longest[:, 0] >= _SHORTEST_MATCH, nearest, 0)
+    unbroken, in_a_row = jnp.ones(cache.tokens.shape, bool), jnp.zeros(cache.tokens.shape, jnp.float32)
+    anywhere = in_a_row
+    for back in range(_COMPARED):
+        same = (jnp.roll(cache.tokens, back, 1) == ending[:, back, None]) & (distance + back <= position)
+        unbroken &= same
+        in_a_row, anywhere = in_a_row + unbroken, anywhere + same
+    close = 2 * _COMPARED
+    scores = (in_a_row + anywhere + close * (anywhere >= _CLOSE)) * ((in_a_row >= _IN_A_ROW) | (anywhere >= _ANYWHERE))
+    best = scores.max(-1)
+    nearest = jnp.where(scores == best[:, None], distance.astype(jnp.float32), length).min(-1)
+    return _Match(best > 0, best > close, nearest.astype(jnp.int32))
 
 
 def catch_up(

@@ -61,7 +61,7 @@ def test_every_kind_of_row_runs_and_can_be_shown_again(toy_rows, tmp_path, monke
 
     assert [(result.title, result.error) for result in report.results] == [(row.title, None) for row in toy_rows]
     assert all(f"## {table.value}" in printed for table in Table)
-    assert all(cells(result, report.limit("bandwidth"))["Ratio"] in printed for result in report.results)
+    assert all(cells(result)["Ratio"] in printed for result in report.results)
     assert command.main(["--show", str(samples), "--plot", str(plot)]) == 0
     assert capsys.readouterr().out == printed
     assert ">llama.cpp</text>" in plot.read_text()

@@ -24,6 +24,7 @@ RESULT = Result(
     ours=[[10, 40], [40, 40, 1000]],
     peers={"slow": [[10], [10]], "fast": [[25], [15]]},
     seconds=1,
+    bandwidth=BANDWIDTH,
 )
 
 
@@ -53,21 +54,21 @@ def test_the_uncertainty_is_that_of_each_rounds_own_ratio():
     ],
 )
 def test_a_target_holds_by_its_ratio_or_by_its_share(target, measure, holds):
-    assert replace(RESULT, target=target, measure=measure).holds(BANDWIDTH) is holds
+    assert replace(RESULT, target=target, measure=measure).holds is holds
 
 
 def test_a_row_that_failed_does_not_hold():
-    assert replace(RESULT, error="crashed").holds(BANDWIDTH) is False
+    assert replace(RESULT, error="crashed").holds is False
 
 
 def test_a_near_miss_is_not_rounded_to_its_target():
-    assert cells(replace(RESULT, ours=[[39.99]] * 2), BANDWIDTH)["Ratio"].startswith("**1.99")
-    assert cells(replace(RESULT, ours=[[40.01]] * 2, measure=Measure.START), BANDWIDTH)["Ratio"].startswith("**4.01")
+    assert cells(replace(RESULT, ours=[[39.99]] * 2))["Ratio"].startswith("**1.99")
+    assert cells(replace(RESULT, ours=[[40.01]] * 2, measure=Measure.START))["Ratio"].startswith("**4.01")
 
 
 def test_a_disturbed_row_says_so():
-    assert cells(RESULT, BANDWIDTH)["Holds"] == "yes"
-    assert cells(replace(RESULT, share_of_other_work=0.2), BANDWIDTH)["Holds"] == "yes; other work took 20%"
+    assert cells(RESULT)["Holds"] == "yes"
+    assert cells(replace(RESULT, share_of_other_work=0.2))["Holds"] == "yes; other work took 20%"
 
 
 def report_of(*results, bandwidths=(BANDWIDTH,)):
@@ -75,8 +76,10 @@ def report_of(*results, bandwidths=(BANDWIDTH,)):
     return render(Report(machine="toy", versions={}, seed=0, limits=limits, results=list(results)))
 
 
-def test_a_share_is_of_the_highest_bandwidth_that_was_seen():
-    assert "| 50% " in report_of(replace(RESULT, target=Target(share=0.8)), bandwidths=(1000, 1600, 800))
+def test_a_share_is_of_the_bandwidth_beside_its_row():
+    assert "| 50% " in report_of(
+        replace(RESULT, target=Target(share=0.8), bandwidth=1600), bandwidths=(800, 1000, 2000)
+    )
 
 
 def test_the_summary_of_types_names_the_worst_and_fails_with_it():

@@ -1,5 +1,6 @@
 import functools
 import itertools
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -8,6 +9,7 @@ import scipy.special
 import scipy.stats
 
 import realizar_jax as rj
+from realizar_jax.generation import drafts
 from tests.generation.references import assert_greedy, assert_same
 from tests.tiny_models import reference_logits
 
@@ -73,6 +75,14 @@ def test_lookup_copies_a_passage(smollm2, tokenizer):
     done = rj.complete(rj.load(smollm2), tokenizer, passage * 2 + "The", max_new_tokens=22, draft="lookup")
     assert "The" + done.text.rstrip() == passage.rstrip()
     assert done.stats.accepted_tokens >= 17
+
+
+def test_lookup_goes_on_past_a_replaced_token(model):
+    past, replaced = list(range(10, 40)), [*range(10, 20), 77]
+    cache = rj.forward(model, np.int32([past + replaced[:-1]]), rj.init_cache(model, 1, 64)).cache
+    rows = SimpleNamespace(token=np.int32(replaced[-1:]))
+    guesses, _ = drafts.guess(drafts.Draft(None), None, cache, rows, None, np.int32([7]))
+    assert guesses.tolist() == [list(range(21, 28))]
 
 
 def test_a_draft_of_another_vocabulary_is_refused(twins, model):

@@ -7,7 +7,7 @@ meet. Every row sums its groups in order whatever the tile, so a result does not
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from realizar_jax.ops.cpu import maths
 from realizar_jax.ops.cpu.emit import F32, I32, Value, Variable
@@ -18,7 +18,7 @@ from realizar_jax.ops.options import Rounding
 from realizar_jax.weights.codes import Place
 from realizar_jax.weights.formats import Format
 
-Method = Rounding | Literal["int8 as words"]
+Method = Rounding | Literal["int8 as words", "int8 by Winograd"]
 Operand = tuple[str, int]
 """A kind, and a column within the group."""
 Fetch = Callable[[Operand], list[Value]]
@@ -31,6 +31,8 @@ Totals = Sequence[Sequence[Variable]]
 class Arithmetic(ABC):
     isa: InstructionSet
     method: Method
+    is_worth_staging: ClassVar[bool] = True
+    """Whether many tokens should share weights that are unpacked into a buffer."""
 
     @property
     @abstractmethod

@@ -200,24 +200,58 @@ def _add_neighbours(values: Value, distance: int) -> Value:
 
 
 class WordArithmetic(ByteArithmetic):
-    """The same sums with half the multiplications, for levels that fill a byte where there is no byte dot product.
+    """Pairs of products would saturate with levels that fill a byte, so those multiply as 16-bit words.
 
-    Winograd's inner product: `w0 * a0 + w1 * a1` is `(w0 + a1) * (w1 + a0)` less `w0 * w1` and `a0 * a1`, which
-    depend on the row alone and on the token alone. A record has each four codes as words 0, 2, 1, 3, their scale, and
-    the negated sum of the products of neighbours.
+    A level is brought to the top of its word, which takes one step. A record has each four codes as words 0, 2, 1, 3,
+    and then their scale.
     """
 
-    _SCALE, _PRODUCTS = 2 * GROUP, 2 * GROUP + 4
-    record_bytes = _PRODUCTS + 4
+    _SCALE = 2 * GROUP
+    record_bytes = _SCALE + 8
+
+    is_worth_staging = False
+
+    def _write_codes(self, record: Value, codes: Value, scale: Value) -> None:
+        record.store(codes.to(I16).shuffle([four + i for four in range(0, GROUP, 4) for i in (0, 2, 1, 3)]))
+
+    def operands(self, format: Format) -> list[Operand]:
+        return [*((kind, column) for column in range(0, GROUP, 4) for kind in ("even", "odd")), ("scale", 0)]
+
+    def unpack(self, block: PanelBlock, kind: str, column: Place) -> Value:
+        if kind == "scale":
+            return block.scale(column) * (1 / 256)
+        words = block.codes(column).view(I16)
+        return (words << 8 if kind == "even" else words & -256).view(I32)
+
+    def _sums(self, format: BlockFormat, fetch: Fetch, records: Sequence[Value], span: range) -> Sums:
+        isa = self.isa
+        sums: Sums = [[] for _ in records]
+        for pair, operand in enumerate(self.operands(format)[:-1]):
+            weights = fetch(operand)
+            for token, record in enumerate(records):
+                products = [isa.word_dot(levels, isa.broadcast(record, pair, I32)) for levels in weights]
+                sums[token] = list(map(isa.pin, map(operator.add, sums[token], products) if pair else products))
+        return sums
+
+
+class WinogradArithmetic(WordArithmetic):
+    """The same sums with half the multiplications, once the weights are unpacked for many tokens.
+
+    Winograd's inner product: `w0 * a0 + w1 * a1` is `(w0 + a1) * (w1 + a0)` less `w0 * w1` and `a0 * a1`, which
+    depend on the row alone and on the token alone. A record ends with the negated sum of the latter.
+    """
+
+    _PRODUCTS = WordArithmetic._SCALE + 4
+
+    is_worth_staging = True
 
     def _write_codes(self, record: Value, codes: Value, scale: Value) -> None:
         even, odd = (codes.shuffle(range(first, GROUP, 2)) for first in (0, 1))
         (record + self._PRODUCTS).store(-(even * odd).sum())
-        record.store(codes.to(I16).shuffle([four + i for four in range(0, GROUP, 4) for i in (0, 2, 1, 3)]))
+        super()._write_codes(record, codes, scale)
 
     def operands(self, format: Format) -> list[Operand]:
-        words = [(kind, column) for column in range(0, GROUP, 4) for kind in ("even", "odd")]
-        return [*words, ("products", 0), ("scale", 0)]
+        return [*super().operands(format), ("products", 0)]
 
     def unpack(self, block: PanelBlock, kind: str, column: Place) -> Value:
         if kind == "scale":

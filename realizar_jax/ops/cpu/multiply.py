@@ -19,14 +19,14 @@ from realizar_jax.ops.cpu.methods import arithmetic_for
 from realizar_jax.ops.cpu.panel_block import PanelBlock, block_columns, panel_bytes, unrolled_columns, unrolled_parts
 from realizar_jax.ops.cpu.stepping import number_of
 from realizar_jax.weights.codes import Place
-from realizar_jax.weights.formats import Format
+from realizar_jax.weights.formats import BlockFormat, Format
 from realizar_jax.weights.panels import PANEL_ROWS
 
 ROW_BYTES = 4 * PANEL_ROWS
 """One 32-bit value for each of a panel's rows."""
 _MOST_DIRECT_TOKENS = 6
 _STAGE_VECTORS = 512  # 16 KiB with AVX2 and 32 with AVX-512, which leaves room in the nearest cache.
-_PREFETCH_BYTES = 8 << 10  # The processor's own prefetching reaches only half its bandwidth here.
+_PREFETCH_BYTES = 8 << 10  # In a busy loop, the processor's own prefetching reaches only half its bandwidth.
 _SIGNATURE = [POINTER, I64, POINTER, I64, POINTER]
 
 
@@ -40,7 +40,7 @@ def link_multiply(arithmetic: Arithmetic, format: Format, tokens: int) -> str:
     isa, method, tile = arithmetic.isa, arithmetic.method, tile_size(arithmetic, tokens)
     # With few registers, the unrolled code of a long block is slower than the buffer from three tokens on.
     too_long = isa.has_few_registers and tile > 2 and unrolled_columns(format) > 2 * GROUP
-    if tokens <= min(tile, _MOST_DIRECT_TOKENS) and not too_long:
+    if not too_long and (tokens <= min(tile, _MOST_DIRECT_TOKENS) or not arithmetic.is_worth_staging):
         return library.link(write_direct_multiply, isa, method, format, tile)
     stage = library.link(write_stage, isa, method, format)
     return library.link(write_staged_multiply, isa, method, format, tile, stage)
@@ -50,19 +50,28 @@ def write_direct_multiply(
     module: ir.Module, name: str, isa: InstructionSet, method: Method, format: Format, tile: int
 ) -> None:
     code, arithmetic = Code(module, name, _SIGNATURE), arithmetic_for(isa, method)
-    panel, columns, records, _, output = code.arguments
+    panel, columns, all_records, tiles, output = code.arguments
     vectors = PANEL_ROWS // isa.lanes if tile == 1 else 2
     step = block_columns(format)
     # With few registers, there is room for one vector's entries of a codebook.
     apart = isa.has_few_registers and tile == 1 and unrolled_columns(format) < step
     turns = [slice(vector, vector + 1) for vector in range(vectors)] if apart else [slice(vectors)]
-    output.clear(tile * ROW_BYTES)
-    with _tiles(output, arithmetic, tile, vectors, columns, step) as (start, first_row, totals):
+    is_busy = tile > 1 or isinstance(format, BlockFormat)
+    output.clear(tiles * (tile * ROW_BYTES))
+    with (
+        code.loop(tiles) as index,
+        _tiles(output + index * (tile * ROW_BYTES), arithmetic, tile, vectors, columns, step) as (
+            start,
+            first_row,
+            totals,
+        ),
+    ):
         address = panel + panel_bytes(format, start)
         with unrolled_parts(isa, format, address, first_row, vectors) as (blocks, part):
             for offset in range(0, unrolled_columns(format), GROUP):
-                _prefetch_group(format, address, part, offset, first_row, vectors * isa.lanes)
-                group = _records(arithmetic, records, start + number_of(part + offset), tile)
+                if is_busy:
+                    _prefetch_group(format, address, part, offset, first_row, vectors * isa.lanes)
+                group = _records(arithmetic, all_records, index * columns + start + number_of(part + offset), tile)
                 for some in turns:
                     some_totals = [sums[some] for sums in totals]
                     arithmetic.accumulate(

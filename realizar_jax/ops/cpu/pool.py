@@ -51,8 +51,13 @@ def link_pool(isa: InstructionSet) -> str:
 
 
 @contextlib.contextmanager
-def parallel(handler: Handler, pool: str, count: Value, captured: Captured) -> Iterator[tuple[Value, Captured]]:
-    """A loop whose body is written into a function of its own, where it sees the pytree `captured` and nothing else."""
+def parallel(
+    handler: Handler, pool: str, count: Value, captured: Captured, *, is_brief: Value | None = None
+) -> Iterator[tuple[Value, Captured]]:
+    """A loop whose body is written into a function of its own, where it sees the pytree `captured` and nothing else.
+
+    A thread's first part is half its share, in case it is slow. If the loop `is_brief`, more parts would cost more.
+    """
     values = jax.tree.leaves(captured)
     closure = handler.stack(8 * len(values))
     for slot, value in enumerate(values):
@@ -65,18 +70,19 @@ def parallel(handler: Handler, pool: str, count: Value, captured: Captured) -> I
     with task.loop(stop, start=start) as index:
         yield index, inside
     task.finish()
-    handler.call(pool, VOID, handler.frame.address, handler.address_of(task.function), closure, count)
+    each = handler.value(2) if is_brief is None else is_brief.select(handler.value(1), 2)
+    handler.call(pool, VOID, handler.frame.address, handler.address_of(task.function), closure, count, each)
 
 
 def write_pool(module: ir.Module, name: str, isa: InstructionSet, limit: int) -> None:
-    """`name(frame, task, closure, count)` calls `task(closure, start, stop)` on parts that cover `range(count)`."""
+    """`name(frame, task, closure, count, each)` calls `task(closure, start, stop)` on parts of `range(count)`."""
     kind = ir.ArrayType(I8, _HELPERS + CACHE_LINE)
     state = ir.GlobalVariable(module, kind, "state")
     state.initializer, state.linkage, state.align = ir.Constant(kind, None), "internal", CACHE_LINE
     helper = _write_helper(module, isa, state)
 
-    code = Code(module, name, [POINTER, POINTER, POINTER, I64])
-    frame, (task, closure, count) = Struct("CallFrame", code.arguments[0]), code.arguments[1:]
+    code = Code(module, name, [POINTER, POINTER, POINTER, I64, I64])
+    frame, (task, closure, count, each) = Struct("CallFrame", code.arguments[0]), code.arguments[1:]
     pool_size = code.stack(8)
     pool_size.store(code.value(1))
     with code.when(count > 1):
@@ -85,7 +91,7 @@ def write_pool(module: ir.Module, name: str, isa: InstructionSet, limit: int) ->
     with code.when(threads > 1), code.loop(_HELPERS, step=_BOARD_BYTES) as offset:
         board = code.address_of(state) + offset
         with code.when(_swap(board + _TAKEN, code.value(0), code.value(1))):
-            shares, left, parts = 2 * threads, Variable(count), Variable(code.value(0))
+            shares, left, parts = each * threads, Variable(count), Variable(code.value(0))
             with code.repeat(lambda: left.value > 0):
                 left.value, parts.value = left.value - _part(left.value, shares), parts.value + 1
             fields = {_PARTS: parts.value, _COUNT: count, _TASK: task, _CLOSURE: closure, _SHARES: shares}

@@ -140,25 +140,24 @@ def write_project(module: ir.Module, name: str, isa: InstructionSet, pool: str, 
     buffers = _Buffers(
         x.data, norm, norm_bias, panels, biases, residual, results, widths, x.size(2), schedule, records.data
     )
-    shares = tiles.maximum(1)
-    with parallel(code, pool, shares, (buffers, tokens, tiles, shares)) as (index, (inside, tokens, tiles, shares)):
-        _clear_padding(inside, tokens, index, shares)
-        with index.code.when(index < tiles):
-            _write_records(inside, variant, arithmetic, index)
-    with parallel(code, pool, runs * tasks, buffers) as (index, inside):
+    with parallel(code, pool, tiles.maximum(1), (buffers, tokens, tiles)) as (index, captured):
+        _prepare_tile(*captured, variant, arithmetic, index)
+    with parallel(code, pool, runs * tasks, buffers, is_brief=tiles <= 2 * runs) as (index, inside):
         _multiply_panel(inside, variant, arithmetic, index)
     code.succeed()
 
 
-def _clear_padding(buffers: _Buffers, tokens: Tokens, share: Value, shares: Value) -> None:
-    """Every so many tokens, since padding lies together."""
-    code = share.code
-    with (
-        code.loop(tokens.total, start=share, step=shares) as token,
-        code.when((tokens.real + token).load(I8).equals(0)),
-    ):
+def _prepare_tile(
+    buffers: _Buffers, tokens: Tokens, tiles: Value, variant: _Variant, arithmetic: Arithmetic, tile: Value
+) -> None:
+    """Also clears the results of a share of the padding, even if there is no tile."""
+    code = tile.code
+    with code.loop(tokens.total, start=tile, step=tiles.maximum(1)) as token:
         for result, width in zip(buffers.results, buffers.widths, strict=True):
-            (result + 4 * token * width).clear(4 * width)
+            with code.when((tokens.real + token).load(I8).equals(0)):
+                (result + 4 * token * width).clear(4 * width)
+    with code.when(tile < tiles):
+        _write_records(buffers, variant, arithmetic, tile)
 
 
 def _records(buffers: _Buffers, arithmetic: Arithmetic, first_place: Value) -> Value:
