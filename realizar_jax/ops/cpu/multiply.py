@@ -27,6 +27,7 @@ ROW_BYTES = 4 * PANEL_ROWS
 _MOST_DIRECT_TOKENS = 6
 _STAGE_VECTORS = 512  # 16 KiB with AVX2 and 32 with AVX-512, which leaves room in the nearest cache.
 _PREFETCH_BYTES = 8 << 10  # In a busy loop, the processor's own prefetching reaches only half its bandwidth.
+_LEAST_TWIN_PREFETCH_BYTES = 1 << 10
 _SIGNATURE = [POINTER, I64, POINTER, I64, POINTER]
 
 
@@ -50,38 +51,61 @@ def write_direct_multiply(
     module: ir.Module, name: str, isa: InstructionSet, method: Method, format: Format, tile: int
 ) -> None:
     code, arithmetic = Code(module, name, _SIGNATURE), arithmetic_for(isa, method)
-    panel, columns, all_records, tiles, output = code.arguments
-    vectors = PANEL_ROWS // isa.lanes if tile == 1 else 2
-    step = block_columns(format)
-    # With few registers, there is room for one vector's entries of a codebook.
-    apart = isa.has_few_registers and tile == 1 and unrolled_columns(format) < step
-    turns = [slice(vector, vector + 1) for vector in range(vectors)] if apart else [slice(vectors)]
-    is_busy = tile > 1 or isinstance(format, BlockFormat)
+    panel, columns, records, tiles, output = code.arguments
+    vectors, step = PANEL_ROWS // isa.lanes if tile == 1 else 2, block_columns(format)
     output.clear(tiles * (tile * ROW_BYTES))
-    with (
-        code.loop(tiles) as index,
-        _tiles(output + index * (tile * ROW_BYTES), arithmetic, tile, vectors, columns, step) as (
-            start,
-            first_row,
-            totals,
-        ),
-    ):
-        address = panel + panel_bytes(format, start)
-        with unrolled_parts(isa, format, address, first_row, vectors) as (blocks, part):
-            for offset in range(0, unrolled_columns(format), GROUP):
-                if is_busy:
-                    _prefetch_group(format, address, part, offset, first_row, vectors * isa.lanes)
-                group = _records(arithmetic, all_records, index * columns + start + number_of(part + offset), tile)
-                for some in turns:
-                    some_totals = [sums[some] for sums in totals]
-                    arithmetic.accumulate(
-                        format, some_totals, _unpacker(arithmetic, blocks[some], part + offset), group
-                    )
-                    if not arithmetic.keeps_totals_in_memory(tile):
-                        # Left free, LLVM interleaves a block's groups and runs out of registers.
-                        for total in itertools.chain(*some_totals):
-                            total.value = isa.pin(total.value)
+    with code.loop(tiles) as index:
+        sums = output + index * (tile * ROW_BYTES)
+        with _tiles(sums, arithmetic, tile, vectors, columns, step) as (start, first_row, totals):
+            block = panel + panel_bytes(format, start)
+            for part, offset in _groups(arithmetic, format, block, first_row, totals, records, index * columns + start):
+                if tile > 1 or isinstance(format, BlockFormat):
+                    _prefetch_group(format, block, part, offset, first_row, vectors * isa.lanes)
     code.finish()
+
+
+def write_twin_multiply(module: ir.Module, name: str, isa: InstructionSet, method: Method, format: Format) -> None:
+    """`twin(first, second, columns, records, totals)` is one token's product with two panels, a block of each in turn.
+
+    A core reads two runs of memory at once about a quarter faster than one.
+    """
+    code, arithmetic = Code(module, name, [POINTER, POINTER, I64, POINTER, POINTER]), arithmetic_for(isa, method)
+    first, second, columns, records, output = code.arguments
+    step, vectors = block_columns(format), PANEL_ROWS // isa.lanes
+    block_bytes = step // format.block * format.block_bytes * PANEL_ROWS
+    distance = max(block_bytes, _LEAST_TWIN_PREFETCH_BYTES)
+    output.clear(2 * ROW_BYTES)
+    with code.loop(columns, step=step) as start, code.loop(2) as turn:
+        blocks = [panel + panel_bytes(format, start) for panel in (first, second)]
+        block = turn.equals(0).select(*blocks)
+        with _tiles(output + turn * ROW_BYTES, arithmetic, 1, vectors, code.value(1), 1) as (_, first_row, totals):
+            for part, offset in _groups(arithmetic, format, block, first_row, totals, records, start):
+                # In each turn, half a block of both.
+                for ahead in blocks if isinstance(format, BlockFormat) else ():
+                    half = ahead + turn * (block_bytes // 2)
+                    _prefetch_group(format, half, part, offset, first_row, PANEL_ROWS // 2, distance)
+    code.finish()
+
+
+def _groups(
+    arithmetic: Arithmetic, format: Format, block: Value, first_row: Value, totals: Totals, records: Value, start: Value
+) -> Iterator[tuple[Place, int]]:
+    """Multiplies one block as it is unpacked. Before each group, gives its part and its offset in that."""
+    isa, tile, vectors = arithmetic.isa, len(totals), len(totals[0])
+    # With few registers, there is room for one vector's entries of a codebook.
+    apart = isa.has_few_registers and tile == 1 and unrolled_columns(format) < block_columns(format)
+    turns = [slice(vector, vector + 1) for vector in range(vectors)] if apart else [slice(vectors)]
+    with unrolled_parts(isa, format, block, first_row, vectors) as (blocks, part):
+        for offset in range(0, unrolled_columns(format), GROUP):
+            yield part, offset
+            group = _records(arithmetic, records, start + number_of(part + offset), tile)
+            for some in turns:
+                some_totals = [sums[some] for sums in totals]
+                arithmetic.accumulate(format, some_totals, _unpacker(arithmetic, blocks[some], part + offset), group)
+                if not arithmetic.keeps_totals_in_memory(tile):
+                    # Left free, LLVM interleaves a block's groups and runs out of registers.
+                    for total in itertools.chain(*some_totals):
+                        total.value = isa.pin(total.value)
 
 
 def write_stage(module: ir.Module, name: str, isa: InstructionSet, method: Method, format: Format) -> None:
@@ -170,10 +194,12 @@ def _records(arithmetic: Arithmetic, records: Value, column: Value, tile: int) -
     return [group + token * arithmetic.record_bytes for token in range(tile)]
 
 
-def _prefetch_group(format: Format, block: Value, part: Place, offset: int, first_row: Value, rows: int) -> None:
+def _prefetch_group(
+    format: Format, block: Value, part: Place, offset: int, first_row: Value, rows: int, distance: int = _PREFETCH_BYTES
+) -> None:
     """These rows' and this group's share of the bytes that lie some way ahead. In a burst they would stall the core."""
     row_bytes = block_columns(format) * format.block_bytes // format.block
     start, stop = (column * format.block_bytes * rows // format.block for column in (offset, offset + GROUP))
     ahead = block + first_row * row_bytes + number_of(part) * format.block_bytes * rows // format.block
     for line in range(ceil_div(start, CACHE_LINE), ceil_div(stop, CACHE_LINE)):
-        (ahead + (_PREFETCH_BYTES + line * CACHE_LINE)).prefetch()
+        (ahead + (distance + line * CACHE_LINE)).prefetch()

@@ -10,12 +10,12 @@ from llvmlite import ir
 from realizar_jax.ops.cpu import library, maths
 from realizar_jax.ops.cpu.arithmetic import GROUP, Arithmetic, Method
 from realizar_jax.ops.cpu.byte_arithmetic import ByteArithmetic
-from realizar_jax.ops.cpu.emit import F32, I8, VOID, Value, Variable, ceil_div, vector
+from realizar_jax.ops.cpu.emit import F32, I8, I64, VOID, Value, Variable, ceil_div, vector
 from realizar_jax.ops.cpu.isa import InstructionSet
 from realizar_jax.ops.cpu.methods import arithmetic_for, method_for
-from realizar_jax.ops.cpu.multiply import ROW_BYTES, link_multiply, tile_size
+from realizar_jax.ops.cpu.multiply import ROW_BYTES, link_multiply, tile_size, write_twin_multiply
 from realizar_jax.ops.cpu.panel_block import panel_bytes
-from realizar_jax.ops.cpu.pool import link_pool, parallel
+from realizar_jax.ops.cpu.pool import link_pool, parallel, thread_limit
 from realizar_jax.ops.cpu.schedule import Schedule, Tiling, Tokens
 from realizar_jax.ops.cpu.xla_abi import Handler
 from realizar_jax.ops.operation import Arrays
@@ -26,6 +26,7 @@ from realizar_jax.weights.packed import format_of
 from realizar_jax.weights.panels import PANEL_ROWS
 
 _MOST_DECODED = 64  # More tokens than this are a prompt, where a last tile that is too large matters little.
+_MOST_THREADS_FOR_TWINS = 8
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class _Matrix:
     multiply_one: tuple[str, ...]
     """For one tile of each size."""
     multiply_many: str
+    """For any number of full tiles, or else for twins."""
     biased: bool
 
 
@@ -49,6 +51,13 @@ class _Variant:
     has_choice: bool
     activation: Activation | None
     has_residual: bool
+    has_twins: bool
+    """Whether a single token meets two panels at once."""
+
+    @property
+    def panels_for_a_task(self) -> int:
+        """Twins are a panel from each of a gated result's matrices, or else two panels of one."""
+        return 2 if self.has_twins and len(self.sources[0]) == 1 else 1
 
     @property
     def sources(self) -> list[list[int]]:
@@ -98,14 +107,20 @@ def _variant(call: Project, arithmetic: Arithmetic) -> _Variant:
         counts, many = [*range(1, min(tokens, largest) + 1)], tokens if tokens <= largest else 2 * largest
     else:
         counts, many = [1, tokens] if tokens <= _MOST_DECODED else [tokens], tokens
+    formats = list(map(format_of, call.weights))
+    # Twins halve the tasks, and many threads fill the memory's bus without them.
+    twins = tokens == 1 and thread_limit() <= _MOST_THREADS_FOR_TWINS and not (call.gated and formats[0] != formats[1])
     few = {tile_size(arithmetic, count): count for count in counts}
 
     def matrix(format: Format, bias: jax.Array | None) -> _Matrix:
+        if twins:
+            name = library.link(write_twin_multiply, arithmetic.isa, arithmetic.method, format)
+            return _Matrix(format, (), name, bias is not None)
         one = tuple(link_multiply(arithmetic, format, count) for count in few.values())
         return _Matrix(format, one, link_multiply(arithmetic, format, many), bias is not None)
 
     return _Variant(
-        matrices=tuple(map(matrix, map(format_of, call.weights), call.biases)),
+        matrices=tuple(map(matrix, formats, call.biases)),
         method=arithmetic.method,
         tiling=Tiling(tuple(few)),
         epsilon=None if call.norm is None else call.epsilon,
@@ -113,6 +128,7 @@ def _variant(call: Project, arithmetic: Arithmetic) -> _Variant:
         has_choice=call.choice is not None,
         activation=call.activation,
         has_residual=call.residual is not None,
+        has_twins=twins,
     )
 
 
@@ -133,7 +149,7 @@ def write_project(module: ir.Module, name: str, isa: InstructionSet, pool: str, 
     experts = matrices[0].size(0) * PANEL_ROWS // widths[0] if variant.has_choice else code.value(1)
     tokens = Tokens(x.size(0) * x.size(1), real, choice, experts)
     schedule = Schedule.within(tables.data, records.size(0), experts)
-    tasks = sum((ceil_div(width, PANEL_ROWS) for width in widths), code.value(0))
+    tasks = sum((ceil_div(width, PANEL_ROWS * variant.panels_for_a_task) for width in widths), code.value(0))
     tiles, runs = schedule.fill(tokens, variant.tiling, tasks)
 
     panels = [matrix.data for matrix in matrices]
@@ -143,7 +159,7 @@ def write_project(module: ir.Module, name: str, isa: InstructionSet, pool: str, 
     with parallel(code, pool, tiles.maximum(1), (buffers, tokens, tiles)) as (index, captured):
         _prepare_tile(*captured, variant, arithmetic, index)
     with parallel(code, pool, runs * tasks, buffers, is_brief=tiles <= 2 * runs) as (index, inside):
-        _multiply_panel(inside, variant, arithmetic, index)
+        _multiply_panels(inside, variant, arithmetic, index)
     code.succeed()
 
 
@@ -198,25 +214,47 @@ def _write_records(buffers: _Buffers, variant: _Variant, arithmetic: Arithmetic,
             arithmetic.write_record(_records(buffers, arithmetic, first) + offset, values)
 
 
-def _multiply_panel(buffers: _Buffers, variant: _Variant, arithmetic: Arithmetic, task: Value) -> None:
-    """Tasks go through the panels of every result for one run of tokens, and then for the next."""
-    code, counts = task.code, [ceil_div(width, PANEL_ROWS) for width in buffers.widths]
+def _multiply_panels(buffers: _Buffers, variant: _Variant, arithmetic: Arithmetic, task: Value) -> None:
+    """Tasks go through the panels of every result for one run of tokens, and then for the next.
+
+    With two panels each, they go through both halves of a matrix at once.
+    """
+    code, counts = task.code, [ceil_div(width, PANEL_ROWS * variant.panels_for_a_task) for width in buffers.widths]
     (first, tokens, expert), panel = buffers.schedule.run(task // sum(counts)), task % sum(counts)
-    totals = [code.stack(variant.tiling.run * ROW_BYTES) for _ in variant.sources[0]]
-    for result, count in enumerate(counts):
+    room = (1 if variant.has_twins else variant.tiling.run) * ROW_BYTES
+    totals = code.stack(2 * room)
+    for result, (count, sources, width) in enumerate(zip(counts, variant.sources, buffers.widths, strict=True)):
         with code.when((panel >= 0) & (panel < count)):
-            stored = expert * count + panel if variant.has_choice else panel
-            for source, total in zip(variant.sources[result], totals, strict=True):
-                _multiply_run(buffers, variant, arithmetic, source, stored, first, tokens, total)
-            start = panel * PANEL_ROWS
-            rows = buffers.widths[result] - start
-            with code.loop(tokens) as index:
-                token, sums = buffers.schedule.token(first + index), [total + index * ROW_BYTES for total in totals]
-                with code.when(rows >= PANEL_ROWS):
-                    _finish(buffers, variant, result, token, start, [total.load(F32, PANEL_ROWS) for total in sums])
-                with code.when(rows < PANEL_ROWS), code.loop(rows) as row:
-                    _finish(buffers, variant, result, token, start + row, [(t + 4 * row).load(F32) for t in sums])
+            height = ceil_div(width, PANEL_ROWS)
+            last = (panel + count < height).select(panel + count, panel)
+            weights = [
+                buffers.panels[source]
+                + (expert * height + each) * panel_bytes(variant.matrices[source].format, buffers.columns)
+                for each in (panel, last)[: variant.panels_for_a_task]
+                for source in sources
+            ]
+            if variant.has_twins:
+                code.call(
+                    variant.matrices[sources[0]].multiply_many, VOID, *weights, buffers.columns, buffers.records, totals
+                )
+            else:
+                for place, (source, start) in enumerate(zip(sources, weights, strict=True)):
+                    _multiply_run(buffers, variant, arithmetic, source, start, first, tokens, totals + place * room)
+            with code.loop(last + 1, start=panel, step=count) as each, code.loop(tokens) as index:
+                own = totals + ((each > panel).extend(I64) + index) * ROW_BYTES
+                sums = [own + place * room for place in range(len(sources))]
+                _finish_panel(buffers, variant, result, buffers.schedule.token(first + index), each * PANEL_ROWS, sums)
         panel -= count
+
+
+def _finish_panel(
+    buffers: _Buffers, variant: _Variant, result: int, token: Value, start: Value, sums: list[Value]
+) -> None:
+    code, rows = token.code, buffers.widths[result] - start
+    with code.when(rows >= PANEL_ROWS):
+        _finish(buffers, variant, result, token, start, [total.load(F32, PANEL_ROWS) for total in sums])
+    with code.when(rows < PANEL_ROWS), code.loop(rows) as row:
+        _finish(buffers, variant, result, token, start + row, [(total + 4 * row).load(F32) for total in sums])
 
 
 def _multiply_run(
@@ -224,14 +262,13 @@ def _multiply_run(
     variant: _Variant,
     arithmetic: Arithmetic,
     source: int,
-    panel: Value,
+    weights: Value,
     first: Value,
     tokens: Value,
     totals: Value,
 ) -> None:
     """A smaller last tile goes first: it multiplies while the panel arrives from memory."""
-    code, tiling, matrix = panel.code, variant.tiling, variant.matrices[source]
-    weights = buffers.panels[source] + panel * panel_bytes(matrix.format, buffers.columns)
+    code, tiling, matrix = weights.code, variant.tiling, variant.matrices[source]
 
     def multiply(name: str, skipped: Value, tiles: Value) -> None:
         records = _records(buffers, arithmetic, first + skipped)
