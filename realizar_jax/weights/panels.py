@@ -21,6 +21,7 @@ from realizar_jax.weights.unpack import split_fields, unpack_blocks
 
 PANEL_ROWS = 32
 WORD_BYTES = 4
+_FEW_ROWS = 8
 
 
 @jax.tree_util.register_dataclass
@@ -46,6 +47,8 @@ class PanelArray(PackedArray):
         if isinstance(self.format, FloatFormat):
             return self._values(self.data[panels, :, lanes])
         offsets = jnp.asarray(_byte_offsets(self.format))[lanes]
+        if len(rows) <= _FEW_ROWS:  # XLA would wake a thread for the other gather, at every step of a user's loop.
+            return self._values(jnp.take_along_axis(self.data[panels], offsets[:, None], 2, mode="promise_in_bounds"))
         return self._values(self.data[panels[:, None], :, offsets].swapaxes(1, 2))
 
     def file_bytes(self) -> np.ndarray:

@@ -25,13 +25,16 @@ def _low_bits(count: Value) -> Value:
     return (count < BLOCK).select((count.code.value(1) << count.maximum(0)) - 1, -1)
 
 
+def _last_bit(bits: Value) -> Value:
+    return BLOCK - 1 - bits.intrinsic("ctlz", bits.code.value(1, I1))
+
+
 @contextmanager
 def _set_bits(bits: Value, *, may_have_gaps: bool) -> Iterator[Value]:
     """A loop over their positions."""
     code = bits.code
-    below, above = (bits.intrinsic(zeros, code.value(1, I1)) for zeros in ("cttz", "ctlz"))
     with (
-        code.loop(BLOCK - above, start=below) as position,
+        code.loop(_last_bit(bits) + 1, start=bits.intrinsic("cttz", code.value(1, I1))) as position,
         code.when((bits >> position & 1) > 0) if may_have_gaps else nullcontext(),
     ):
         yield position
@@ -151,7 +154,7 @@ class Task:
                     operator.or_, (_low_bits(end) & (_low_bits(begin) ^ -1) for begin, end in ranges)
                 )
                 with code.when(seen.equals(0) ^ 1):
-                    self._score(self.sink_queries if to_sinks else self.queries, first, last, scoring)
+                    self._score(self.sink_queries if to_sinks else self.queries, first, _last_bit(seen), scoring)
                     self._soften(softmaxes, first, start, to_sinks)
                     self._mix(softmaxes, first, values, seen, mixing)
 

@@ -238,7 +238,8 @@ class WinogradArithmetic(WordArithmetic):
     """The same sums with half the multiplications, once the weights are unpacked for many tokens.
 
     Winograd's inner product: `w0 * a0 + w1 * a1` is `(w0 + a1) * (w1 + a0)` less `w0 * w1` and `a0 * a1`, which
-    depend on the row alone and on the token alone. A record ends with the negated sum of the latter.
+    depend on the row alone and on the token alone. A record ends with the sum of the latter. All are counted in
+    the low bits of a large float, so that one subtraction takes that off and converts the rest.
     """
 
     _PRODUCTS = WordArithmetic._SCALE + 4
@@ -247,7 +248,7 @@ class WinogradArithmetic(WordArithmetic):
 
     def _write_codes(self, record: Value, codes: Value, scale: Value) -> None:
         even, odd = (codes.shuffle(range(first, GROUP, 2)) for first in (0, 1))
-        (record + self._PRODUCTS).store(-(even * odd).sum())
+        (record + self._PRODUCTS).store(((even * odd).sum() + maths.ROUNDER_BITS).view(F32))
         super()._write_codes(record, codes, scale)
 
     def operands(self, format: Format) -> list[Operand]:
@@ -260,13 +261,13 @@ class WinogradArithmetic(WordArithmetic):
             halves = (
                 [self.unpack(block, half, column + four) for half in ("even", "odd")] for four in range(0, GROUP, 4)
             )
-            return -functools.reduce(operator.add, itertools.starmap(self.isa.word_dot, halves))
+            return maths.ROUNDER_BITS - functools.reduce(operator.add, itertools.starmap(self.isa.word_dot, halves))
         words = block.codes(column).view(I16)
         return (words << 8 if kind == "even" else words).shift_signed(8).view(I32)
 
     def _sums(self, format: BlockFormat, fetch: Fetch, records: Sequence[Value], span: range) -> Sums:
         isa, row_products = self.isa, fetch(("products", 0))
-        sums = [[row + (record + self._PRODUCTS).load(I32) for row in row_products] for record in records]
+        sums = [list(row_products) for _ in records]
         for column in span[::4]:
             weights = list(zip(fetch(("even", column)), fetch(("odd", column)), strict=True))
             for record, token_sums in zip(records, sums, strict=True):
@@ -274,4 +275,5 @@ class WinogradArithmetic(WordArithmetic):
                 for index, (first, second) in enumerate(weights):
                     products = isa.word_dot(first.view(I16) + odd, second.view(I16) + even)
                     token_sums[index] = isa.pin(token_sums[index] + products)
-        return sums
+        token_products = ((record + self._PRODUCTS).load(F32) for record in records)
+        return [[total.view(F32) - own for total in totals] for totals, own in zip(sums, token_products, strict=True)]

@@ -9,12 +9,12 @@ from realizar_jax.ops.cpu.emit import F16, F32, I16, I32, Value
 from realizar_jax.ops.projection import Activation
 
 _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float's low bits.
-_ROUNDER_BITS = 0x4B400000
+ROUNDER_BITS = 0x4B400000
 _LN2_HIGH = 0.693359375  # Short enough that its product with an exponent is exact.
 
 
 def nearest_integer(x: Value) -> Value:
-    return (x + _ROUNDER).view(I32) - _ROUNDER_BITS
+    return (x + _ROUNDER).view(I32) - ROUNDER_BITS
 
 
 def largest_magnitude(x: Value) -> Value:

@@ -65,25 +65,36 @@ def write_direct_multiply(
 
 
 def write_twin_multiply(module: ir.Module, name: str, isa: InstructionSet, method: Method, format: Format) -> None:
-    """`twin(first, second, columns, records, totals)` is one token's product with two panels, a block of each in turn.
+    """`twin(first, second, columns, records, totals)` is one token's product with two panels.
 
     A core reads two runs of memory at once about a quarter faster than one.
     """
     code, arithmetic = Code(module, name, [POINTER, POINTER, I64, POINTER, POINTER]), arithmetic_for(isa, method)
     first, second, columns, records, output = code.arguments
     step, vectors = block_columns(format), PANEL_ROWS // isa.lanes
-    block_bytes = step // format.block * format.block_bytes * PANEL_ROWS
-    distance = max(block_bytes, _LEAST_TWIN_PREFETCH_BYTES)
     output.clear(2 * ROW_BYTES)
-    with code.loop(columns, step=step) as start, code.loop(2) as turn:
-        blocks = [panel + panel_bytes(format, start) for panel in (first, second)]
-        block = turn.equals(0).select(*blocks)
-        with _tiles(output + turn * ROW_BYTES, arithmetic, 1, vectors, code.value(1), 1) as (_, first_row, totals):
-            for part, offset in _groups(arithmetic, format, block, first_row, totals, records, start):
-                # In each turn, half a block of both.
-                for ahead in blocks if isinstance(format, BlockFormat) else ():
-                    half = ahead + turn * (block_bytes // 2)
-                    _prefetch_group(format, half, part, offset, first_row, PANEL_ROWS // 2, distance)
+    if isinstance(format, BlockFormat):
+        block_bytes = format.block_bytes * PANEL_ROWS
+        distance = max(block_bytes, _LEAST_TWIN_PREFETCH_BYTES)
+        with code.loop(columns, step=step) as start, code.loop(2) as turn:
+            twins = [panel + panel_bytes(format, start) for panel in (first, second)]
+            with _tiles(output + turn * ROW_BYTES, arithmetic, 1, vectors, code.value(1), 1) as (_, row, totals):
+                for part, offset in _groups(
+                    arithmetic, format, turn.equals(0).select(*twins), row, totals, records, start
+                ):
+                    for twin in twins:  # In each turn, half a block of both.
+                        _prefetch_group(
+                            format, twin + turn * (block_bytes // 2), part, offset, row, PANEL_ROWS // 2, distance
+                        )
+    else:  # Floats need no registers to unpack, and no prefetching.
+        with _tiles(output, arithmetic, 1, 2 * vectors, columns, step) as (start, row, totals):
+            twins = [panel + panel_bytes(format, start) for panel in (first, second)]
+            blocks = [
+                PanelBlock(format, twin, row + lane, isa) for twin in twins for lane in range(0, PANEL_ROWS, isa.lanes)
+            ]
+            arithmetic.accumulate(
+                format, totals, _unpacker(arithmetic, blocks, 0), _records(arithmetic, records, start, 1)
+            )
     code.finish()
 
 

@@ -93,17 +93,23 @@ def test_weights_that_round_differently_or_are_dense_share_a_call():
     assert_agrees(replace(call, weights=(*call.weights[:2], call.weights[2].dequantize())))
 
 
-@pytest.mark.parametrize("name", ["Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K", "IQ4_NL"])
-@pytest.mark.parametrize("byte", [0xFF, 0x80])
-def test_the_largest_codes_and_activations_do_not_overflow(each_isa, name, byte):
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [(name, 2) for name in ("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ3_XXS")]
+    + [("Q8_0", 8), ("Q8_0", 66)],
+)
+def test_the_largest_codes_and_activations_do_not_overflow(each_isa, name, tokens):
+    """Each row is one byte repeated, so some have the lowest level throughout and some the highest."""
     format = FORMATS[name]
-    blocks = np.full((32, 256 // format.block, format.block_bytes), byte, np.uint8)
+    blocks = np.broadcast_to(
+        np.arange(256, dtype=np.uint8)[:, None, None], (256, 256 // format.block, format.block_bytes)
+    ).copy()
     for field in {"d", "dmin"} & set(format.spans):
         blocks[..., format.spans[field]] = np.float16([0.5]).view(np.uint8)
-    weight = Uploader(jax.devices("cpu")[0]).put(name, (32, 256), blocks)
-    call = projection([name], [32], 256, (2, 1))
-    x = np.float32([1, -1]).reshape(2, 1, 1).repeat(256, 2)
-    assert_agrees(replace(call, x=x, weights=(weight,), real=np.ones((2, 1), bool)))
+    weight = Uploader(jax.devices("cpu")[0]).put(name, (256, 256), blocks)
+    call = projection([name], [256], 256, (tokens, 1))
+    x = np.float32([1, -1] * (tokens // 2)).reshape(tokens, 1, 1).repeat(256, 2)
+    assert_agrees(replace(call, x=x, weights=(weight,), real=np.ones((tokens, 1), bool)))
 
 
 @pytest.mark.parametrize("name", ["Q4_K", "BF16"])
@@ -118,9 +124,9 @@ def test_extreme_activations_behave_as_in_the_reference(name):
         assert relative_error(actual[0, token], expected[0, token]) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "Q8_0", "BF16"])
-def test_a_token_gives_the_same_bits_alone_and_among_others(name):
-    call = projection([name], [40], 2304, (1, 300), norm=True)
+@pytest.mark.parametrize(("name", "tokens"), [("Q4_K", 300), ("Q8_0", 300), ("BF16", 300), ("Q8_0", 9), ("IQ4_XS", 30)])
+def test_a_token_gives_the_same_bits_alone_and_among_others(name, tokens):
+    call = projection([name], [72], 2304, (1, tokens), norm=True)
     alone = replace(call, x=call.x[:, :1], real=call.real[:, :1])
     np.testing.assert_array_equal(on_kernels(cpu.project, call)[0][:, :1], on_kernels(cpu.project, alone)[0])
 
