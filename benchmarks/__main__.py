@@ -25,6 +25,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     for path in (args.show, args.kl):
         if path and not path.is_file():
             parser.error(f"there is no file {path}")
+    if args.plot and args.plot.suffix.lower() not in (".svg", ".png"):
+        parser.error(f"--plot must end in .svg or .png, and is {args.plot}")
+    if args.show and (args.rows is not None or args.models or args.types or args.work):
+        parser.error("--show prints a whole run, and takes no choice of rows")
     if args.threads and args.threads > len(machine.cores()):
         parser.error(f"--threads is {args.threads}, and there are {len(machine.cores())} cores")
     rows = select(all_rows(args.seed), args.rows, args.models, args.types, args.work)
@@ -38,13 +42,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(report.table(lines))
         return 0
 
-    found = Report.from_json(json.loads(args.show.read_text())) if args.show else _measure(rows, args)
+    found = _stored(args.show, parser) if args.show else _measure(rows, args)
     print(report.render(found))
     if args.plot:
         from benchmarks.plot import save_roofline
 
         save_roofline(found, args.plot)
     return int(any(result.error for result in found.results))
+
+
+def _stored(path: Path, parser: argparse.ArgumentParser) -> Report:
+    try:
+        return Report.from_json(json.loads(path.read_bytes()))
+    except (ValueError, KeyError, TypeError) as error:
+        parser.error(f"{path} does not hold the samples of a run: {error!r}")
 
 
 def _parser() -> argparse.ArgumentParser:

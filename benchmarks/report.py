@@ -85,7 +85,9 @@ def _summary(types: Sequence[Result]) -> list[Cells]:
         if timed := [result for result in results if not result.error]:
             worst, middle = min(timed, key=lambda each: each.ratio), statistics.median(each.ratio for each in timed)
             line["Peer"] = "llama.cpp"
-            line["Ratio"] = f"median **{middle:.2f}{_TIMES}**, worst {_ratio(worst)} ({worst.weights})"
+            line["Ratio"] = (
+                f"median **{math.floor(100 * middle) / 100:.2f}{_TIMES}**, worst {_ratio(worst)} ({worst.weights})"
+            )
         usual = statistics.mode(map(_target, results))
         line["Target"] = "; ".join(
             [usual, *(f"{each.weights}: {_target(each)}" for each in results if _target(each) != usual)]

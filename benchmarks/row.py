@@ -62,8 +62,6 @@ class Effort(NamedTuple):
     """Turns for each side."""
     repeats: int = 1
     """Samples in a turn."""
-    long: bool = False
-    """Whether a sample takes so many seconds that llama.cpp, which would warm up in every turn, does without."""
 
 
 class Table(enum.Enum):

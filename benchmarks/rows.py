@@ -38,7 +38,7 @@ def untried(model: Model) -> Model:
 LARGE, LARGE_Q8, SHORTER = shape("qwen2.5-1.5b"), shape("qwen2.5-1.5b", "Q8_0"), shape("qwen2.5-1.5b", layers=6)
 SMALL, SMALL_Q8, CHECKPOINT = smollm2("Q4_K_M"), smollm2("Q8_0"), Model("SmolLM2", "SafeTensors", smollm2_folder)
 
-ONCE, LONG, LONGER = Effort(1), Effort(3, long=True), Effort(2, long=True)
+ONCE = Effort(1)
 USUAL, SHORT, BRIEF, CLOSE = Effort(3), Effort(3, 3), Effort(2, 2), Effort(21)
 NO_TARGET, WITHIN_5_PERCENT = Target(), Target(0.95)
 FLOAT_PREFILL, FLOAT_DECODE = Target(1.1), Target(share=0.85)
@@ -96,10 +96,9 @@ def lookups(tasks: Mapping[str, list[prompts.Prompt]]) -> Iterator[Row]:
 
 
 def targets() -> Iterator[Row]:
-    yield from (prefill(model, 512, Target(2), LONG) for model in (LARGE, LARGE_Q8))
-    yield from (prefill(model, 512, Target(2), USUAL) for model in (SMALL, SMALL_Q8))
-    yield from (prefill(LARGE, tokens, Target(2), LONGER) for tokens in (300, 700))
-    yield prefill(SHORTER, 4096, Target(2), LONGER)
+    yield from (prefill(model, 512, Target(2), USUAL) for model in (LARGE, LARGE_Q8, SMALL, SMALL_Q8))
+    yield from (prefill(LARGE, tokens, Target(2), Effort(2)) for tokens in (300, 700))
+    yield prefill(SHORTER, 4096, Target(2), Effort(2))
     yield prefill(LARGE, 19, Target(1.5), SHORT)
     yield decode(untried(LARGE), 64, Target(1.25, share=0.9), USUAL)
     yield decode(SMALL, 128, Target(1.6), Effort(3, 2))

@@ -89,7 +89,7 @@ class Engines:
     def _samples(self, entry: Entry, measure: Measure, effort: Effort) -> list[float]:
         if afresh := measure is not Measure.RATE:
             self.close()
-        turn = self.turn(entry.side, entry.setting, effort.repeats, warm_up=not (afresh or effort.long))
+        turn = self.turn(entry.side, entry.setting, effort.repeats, warm_up=not afresh)
         samples = {Measure.PEAK: [turn.peak_bytes / 1e6], Measure.START: [turn.first_seconds]}.get(measure, turn.rates)
         if not samples:
             raise RuntimeError(f"{entry.name} printed no figure")

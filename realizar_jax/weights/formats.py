@@ -14,6 +14,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from realizar_jax.errors import UnsupportedError
 from realizar_jax.weights.codes import (
     Block,
     Codebook,
@@ -46,6 +47,21 @@ class BlockFormat(ABC):
     group: int = 32
     d_type: Any = np.float16
     shuffle: Shuffle | None = None
+
+    def __post_init__(self) -> None:
+        """What the kernels take for granted."""
+        block_multiple = 64 if isinstance(self.codes, Codebook) else 32
+        rules = {
+            f"its block must be a multiple of {block_multiple}": self.block % block_multiple == 0,
+            "its group must be 16 or 32": self.group in (16, 32),
+            "its levels must lie from -127 to 127": all(abs(level) < 128 for level in self.levels),
+            "it may have at most 16 levels": len(self.levels) <= 16,
+            "its codes must be signed if they fill a byte, and only then": self.codes.signed == (self.codes.bits == 8),
+            "its zero must be one of its unsigned codes": 0 <= self.zero < (1 if self.signed else 2**self.codes.bits),
+            "only a LinearFormat has minima": isinstance(self, LinearFormat) or not self.has_minimum,
+        }
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise UnsupportedError(f"{self.name} cannot be a weight type: {'; '.join(broken)}")
 
     def __repr__(self) -> str:
         return f"BlockFormat({self.name!r})"

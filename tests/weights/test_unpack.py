@@ -1,4 +1,5 @@
 import ctypes
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -7,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks import llamacpp
+from realizar_jax.errors import UnsupportedError
 from realizar_jax.formats.ggml_types import GGML_TYPES
 from realizar_jax.weights.formats import FORMATS
 from realizar_jax.weights.random import random_matrix
@@ -16,6 +18,22 @@ from tests.weights.references import BLOCK_TYPES, any_finite_bytes, assert_same_
 
 def test_every_type_that_gguf_reads_is_known():
     assert {kind.name for kind in gguf.quants._type_traits} <= set(FORMATS)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("IQ2_XS", {"block": 96}, "multiple of 64"),
+        ("Q4_0", {"group": 8}, "16 or 32"),
+        ("IQ4_NL", {"levels": (-128, 5)}, "from -127"),
+        ("Q8_0", {"codes": replace(FORMATS["Q8_0"].codes, signed=False)}, "must be signed"),
+        ("Q8_0", {"zero": 3}, "its zero"),
+        ("IQ4_NL", {"fields": {"d": 2, "dmin": 2, "low": 16}}, "has minima"),
+    ],
+)
+def test_a_type_that_the_kernels_would_get_wrong_is_refused(name, change, message):
+    with pytest.raises(UnsupportedError, match=message):
+        replace(FORMATS[name], **change)
 
 
 def test_the_types_that_ggml_has_are_as_large_as_there():

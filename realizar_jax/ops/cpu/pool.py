@@ -23,6 +23,7 @@ from realizar_jax.ops.cpu.xla_abi import Handler, Struct, call_api
 
 _BOARDS = 8  # With more callers than this at once, the rest work alone.
 _LINGER_MICROSECONDS = 1000  # Spans the gap between two tokens.
+_MOST_THREADS = 1 << 16
 _SPINS_BEFORE_YIELD = 1024
 # A board's fields. Those that different threads write lie on different cache lines.
 _TICKETS, _PARTS, _COUNT, _TASK, _CLOSURE, _SHARES = range(0, 48, 8)
@@ -38,7 +39,7 @@ def thread_limit(cpu_max: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
     if asked := os.environ.get("REALIZAR_THREADS"):
         if not asked.isdecimal() or int(asked) < 1:
             raise InputError(f"REALIZAR_THREADS must be a positive integer, not {asked!r}")
-        return int(asked)
+        return min(int(asked), _MOST_THREADS)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):  # No such file, or a quota of "max".
         quota, period = map(int, cpu_max.read_text().split())
