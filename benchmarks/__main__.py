@@ -11,7 +11,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import costs, llamacpp, machine, report
-from benchmarks.limits import measure_limits
 from benchmarks.results import Report, Result
 from benchmarks.row import Row
 from benchmarks.rows import OTHER_GROUPS, TYPES, USUAL_GROUPS, all_rows
@@ -45,6 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     found = _stored(args.show, parser) if args.show else _measure(rows, args)
     print(report.render(found))
     if args.plot:
+        if not found.limits:
+            parser.error("no row has a figure to plot")
         from benchmarks.plot import save_roofline
 
         save_roofline(found, args.plot)
@@ -142,21 +143,19 @@ def _run(rows: Sequence[Row], cores: list[int], found: Report, save: Callable[[]
     models, done = [row.ours.model for row in rows], {}
     with Engines(cores) as engines:
         for index, row in sorted(enumerate(rows), key=lambda pair: models.index(pair[1].ours.model)):
-            # A shared machine's bandwidth moves by half within minutes, so a share is of checks on either side.
-            if row.target.share or not found.limits:
-                found.limits.append(measure_limits(cores))
-            result = _result(row, engines, len(cores))
-            if row.target.share:
-                found.limits.append(measure_limits(cores))
-                result = replace(result, bandwidth=max(limits["bandwidth"] for limits in found.limits[-2:]))
-            done[index] = result
+            done[index] = result = _result(
+                row,
+                engines,
+                len(cores),
+                with_limits=bool(row.target.share) or not any(each.limits for each in done.values()),
+            )
             found.results = [done[index] for index in sorted(done)]
             save()
             words = filter(None, [*report.cells(result).values(), result.error])
             print(f"{len(done)}/{len(rows)} in {result.seconds:.0f} s", *words, sep=" | ", file=sys.stderr)
 
 
-def _result(row: Row, engines: Engines, cores: int) -> Result:
+def _result(row: Row, engines: Engines, cores: int, *, with_limits: bool) -> Result:
     """A row that fails is reported as such, and the others still run."""
     side, start, others = row.ours, time.perf_counter(), engines.others_seconds()
     names = {"table": row.table, "group": row.group, "title": row.title, "model": side.model.name}
@@ -164,7 +163,7 @@ def _result(row: Row, engines: Engines, cores: int) -> Result:
         **names, weights=side.model.weights, arguments=side.arguments, measure=row.measure, target=row.target
     )
     try:
-        ours, peers = engines.measure(row)
+        ours, peers, limits = engines.measure(row, with_limits=with_limits)
     except RuntimeError as error:
         engines.close()
         return replace(result, error=str(error))
@@ -173,7 +172,7 @@ def _result(row: Row, engines: Engines, cores: int) -> Result:
         cost = getattr(costs, side.work)(costs.weights_in(side.model.file()), **side.arguments)
     share = max(0.0, engines.others_seconds() - others) / (cores * seconds)
     samples = {"ours": ours.rounds, "peers": {peer.name: peer.rounds for peer in peers}}
-    return replace(result, **samples, cost=cost, seconds=seconds, share_of_other_work=share)
+    return replace(result, **samples, limits=limits, cost=cost, seconds=seconds, share_of_other_work=share)
 
 
 if __name__ == "__main__":

@@ -27,13 +27,15 @@ def render(report: Report) -> str:
 
 
 def _heading(report: Report) -> str:
-    results, (bandwidth, bytewise, floating) = report.results, map(report.limit, ("bandwidth", "int8", "float32"))
-    least, most = (pick(limits["bandwidth"] for limits in report.limits) / 1e9 for pick in (min, max))
-    lines = [
-        f"{report.machine}. {', '.join(f'{name} {version}' for name, version in report.versions.items())}.",
-        f"The cores read memory at {bandwidth / 1e9:.1f} GB/s (from {least:.1f} to {most:.1f}). They do "
-        f"{bytewise / 1e9:.0f} G operations/s in 8 bits, and {floating / 1e9:.0f} G in float32.",
-    ]
+    results = report.results
+    lines = [f"{report.machine}. {', '.join(f'{name} {version}' for name, version in report.versions.items())}."]
+    if report.limits:
+        bandwidth, bytewise, floating = (report.limit(name) / 1e9 for name in ("bandwidth", "int8", "float32"))
+        least, most = (pick(limits["bandwidth"] for limits in report.limits) / 1e9 for pick in (min, max))
+        lines.append(
+            f"The cores read memory at {bandwidth:.1f} GB/s (from {least:.1f} to {most:.1f}). They do "
+            f"{bytewise:.0f} G operations/s in 8 bits, and {floating:.0f} G in float32."
+        )
     if seconds := sum(result.seconds for result in results):
         others = sum(result.seconds * result.share_of_other_work for result in results) / seconds
         verdicts = Counter(result.holds for result in results)

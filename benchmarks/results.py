@@ -23,8 +23,8 @@ class Result:
     measure: Measure
     target: Target
     cost: Cost | None = None
-    bandwidth: float | None = None
-    """Where the target names a share: the higher of a check just before the row and one just after."""
+    limits: dict[str, float] = field(default_factory=dict)
+    """The machine's, while the first row ran or one whose target names a share."""
     ours: Rounds = field(default_factory=list)
     peers: dict[str, Rounds] = field(default_factory=dict)
     seconds: float = 0.0
@@ -66,7 +66,7 @@ class Result:
 
     @property
     def share(self) -> float:
-        return self.figure * self.cost.bytes / self.bandwidth
+        return self.figure * self.cost.bytes / self.limits["bandwidth"]
 
     @property
     def holds(self) -> bool | None:
@@ -89,8 +89,6 @@ class Report:
     machine: str
     versions: dict[str, str]
     seed: int
-    limits: list[dict[str, float]] = field(default_factory=list)
-    """Each time that they were measured."""
     results: list[Result] = field(default_factory=list)
     mean_kl: dict[str, dict[str, float]] = field(default_factory=dict)
 
@@ -100,6 +98,10 @@ class Report:
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         return cls(**{**fields, "results": list(map(Result.from_json, fields["results"]))})
+
+    @property
+    def limits(self) -> list[dict[str, float]]:
+        return [result.limits for result in self.results if result.limits]
 
     def limit(self, name: str) -> float:
         return statistics.median(limits[name] for limits in self.limits)

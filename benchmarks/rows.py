@@ -39,7 +39,7 @@ LARGE, LARGE_Q8, SHORTER = shape("qwen2.5-1.5b"), shape("qwen2.5-1.5b", "Q8_0"),
 SMALL, SMALL_Q8, CHECKPOINT = smollm2("Q4_K_M"), smollm2("Q8_0"), Model("SmolLM2", "SafeTensors", smollm2_folder)
 
 ONCE = Effort(1)
-USUAL, SHORT, BRIEF, CLOSE = Effort(3), Effort(3, 3), Effort(2, 2), Effort(21)
+USUAL, SHORT, BRIEF, STEADY, CLOSE = Effort(3), Effort(3, 3), Effort(2, 2), Effort(7), Effort(21)
 NO_TARGET, WITHIN_5_PERCENT = Target(), Target(0.95)
 FLOAT_PREFILL, FLOAT_DECODE = Target(1.1), Target(share=0.85)
 OTHER_PREFILL, OTHER_DECODE = Target(1.5), Target(1.0)
@@ -100,7 +100,7 @@ def targets() -> Iterator[Row]:
     yield from (prefill(LARGE, tokens, Target(2), Effort(2)) for tokens in (300, 700))
     yield prefill(SHORTER, 4096, Target(2), Effort(2))
     yield prefill(LARGE, 19, Target(1.5), SHORT)
-    yield decode(untried(LARGE), 64, Target(1.25, share=0.9), USUAL)
+    yield decode(untried(LARGE), 64, Target(1.25, share=0.9), STEADY)
     yield decode(SMALL, 128, Target(1.6), Effort(3, 2))
     yield decode_after(2048, BRIEF)
     yield decode_after(8192, Effort(1, 5))
@@ -110,7 +110,7 @@ def targets() -> Iterator[Row]:
     for model in map(smollm2, ("BF16", "F16")):
         row, peer = prefill(model, 512, FLOAT_PREFILL, USUAL), transformers("prefill", tokens=512)
         yield replace(row, peers=[*row.peers, replace(peer, trial=transformers("prefill", tokens=64))])
-        yield decode(model, 64, FLOAT_DECODE, USUAL)
+        yield decode(model, 64, FLOAT_DECODE, STEADY)
     experts, hybrid = shape("qwen3-30b-a3b", layers=4), untried(shape("qwen3.5-4b", layers=4))
     for model, tokens in ((experts, 512), (hybrid, 256), (shape("llama-2-7b", layers=4), 256)):
         yield prefill(model, tokens, OTHER_PREFILL, Effort(2))
@@ -144,8 +144,8 @@ def types() -> Iterator[Row]:
         # The narrowest types get more layers, so that no cache holds their weights.
         model = shape("llama-3.2-1b", name, 4 if 8 * FORMATS[name].block_bytes >= 3 * FORMATS[name].block else 6)
         is_half = name in ("F16", "BF16")
-        yield prefill(model, 128, FLOAT_PREFILL if is_half else OTHER_PREFILL, Effort(2))
-        yield decode(model, 32, FLOAT_DECODE if is_half else OTHER_DECODE, BRIEF)
+        yield prefill(model, 128, FLOAT_PREFILL if is_half else OTHER_PREFILL, USUAL)
+        yield decode(model, 32, FLOAT_DECODE if is_half else OTHER_DECODE, STEADY if is_half else USUAL)
 
 
 def unseen(seed: int) -> Iterator[Row]:
@@ -153,8 +153,8 @@ def unseen(seed: int) -> Iterator[Row]:
     for model in (shape("phi-3-mini", layers=4), shape("gemma-2-2b", layers=4)):
         yield prefill(model, rng.randint(260, 760), Target(2), Effort(2))
         yield prefill(model, rng.randint(12, 31), Target(1.5), BRIEF)
-        yield decode(model, 32, Target(1.25, share=0.9), BRIEF)
-        yield from batches(model, Effort(2))
+        yield decode(model, 32, Target(1.25, share=0.9), STEADY)
+        yield from batches(model, USUAL)
     yield from lookups(prompts.fresh_tasks(rng))
 
 

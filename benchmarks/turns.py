@@ -6,13 +6,18 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from benchmarks import machine
-from benchmarks.engines import COMMAND, IN_A_WORKER, Call, Turn
+from benchmarks.engines import COMMAND, IN_A_WORKER, LIMITS, Call, Turn
 from benchmarks.row import Effort, Measure, Model, Row, Side
 from benchmarks.worker import Worker
 
 _TRIAL = Effort(3, 2)
 _HOPELESS = 0.8
 """A peer's setting drops out when its best sample is below this share of another's median."""
+_LIMITS = [
+    *(("bandwidth", "bandwidth", {"streams": count, "ahead": ahead}) for count in (1, 2, 16) for ahead in (0, 1024)),
+    *((kind, "arithmetic", {"kind": kind}) for kind in ("int8", "float32")),
+]
+"""The name of each limit, and the work of each way to reach it."""
 
 
 class Entry(NamedTuple):
@@ -29,6 +34,10 @@ class Entry(NamedTuple):
     @property
     def samples(self) -> list[float]:
         return [sample for samples in self.rounds for sample in samples]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
 
 
 class Engines:
@@ -52,18 +61,24 @@ class Engines:
     def others_seconds(self) -> float:
         return machine.others_seconds(self._cores, [worker.process.pid for _, worker in self._workers.values()])
 
-    def measure(self, row: Row) -> tuple[Entry, list[Entry]]:
-        """Ours, and each peer at each setting that stayed in to the end."""
+    def measure(self, row: Row, *, with_limits: bool = False) -> tuple[Entry, list[Entry], dict[str, float]]:
+        """Ours, each peer at each setting that stayed in to the end, and the machine's limits.
+
+        Those move by half within seconds on a shared machine, so they take their turns too, each just after ours.
+        """
         ours = Entry(row.ours, "", [])
         peers = [Entry(side, setting, []) for side in row.peers for setting in self._settings(side)]
+        ways = [Entry(Side(name, LIMITS, row.ours.model, *work), "", []) for name, *work in _LIMITS if with_limits]
         for entry in (ours, *peers):
             self._warm_up(entry, row.measure)
         for index in range(row.effort.rounds):
             # llama.cpp may take long to fill a cache, so it goes first, and its samples lie next to ours.
             for entry in (ours, *peers) if index % 2 else (*peers, ours):
                 entry.rounds.append(self._samples(entry, row.measure, row.effort))
+                for way in ways if entry is ours else ():
+                    way.rounds.append(self._samples(way, Measure.RATE, row.effort))
             peers = contenders(peers) if row.measure.more_is_better else peers
-        return ours, peers
+        return ours, peers, {way.name: way.median for way in sorted(ways, key=lambda way: way.median)}
 
     def _settings(self, side: Side) -> Sequence[str]:
         if side.trial is None or len(side.settings) == 1:
@@ -75,7 +90,7 @@ class Engines:
                 for entry in entries:
                     entry.rounds.append(self._samples(entry, Measure.RATE, _TRIAL))
                 entries = contenders(entries)
-            self._settled[key] = max(entries, key=lambda entry: statistics.median(entry.samples)).setting
+            self._settled[key] = max(entries, key=lambda entry: entry.median).setting
         return [self._settled[key]]
 
     def _warm_up(self, entry: Entry, measure: Measure) -> None:
@@ -110,5 +125,5 @@ class Engines:
 
 
 def contenders(entries: Sequence[Entry]) -> list[Entry]:
-    best = max(statistics.median(entry.samples) for entry in entries)
+    best = max(entry.median for entry in entries)
     return [entry for entry in entries if max(entry.samples) >= _HOPELESS * best]

@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-OURS, TRANSFORMERS, LLAMACPP, COMMAND = "ours", "transformers", "llamacpp", "command"
+OURS, TRANSFORMERS, LLAMACPP, COMMAND, LIMITS = "ours", "transformers", "llamacpp", "command", "limits"
 """Each is a module here."""
-IN_A_WORKER = (OURS, TRANSFORMERS)
+IN_A_WORKER = (OURS, TRANSFORMERS, LIMITS)
 
 RANK, ALPHA, LEARNING_RATE = 16, 32, 1e-4
 STUDY_PROMPT = 16

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from benchmarks import limits
+from benchmarks.engines import limits
 from realizar_jax.ops.cpu.library import instruction_set
 
 pytestmark = pytest.mark.skipif(instruction_set() is None, reason="the kernels do not run here")

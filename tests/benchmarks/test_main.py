@@ -73,7 +73,6 @@ def test_a_failed_row_is_reported_and_the_next_still_runs(tmp_path, monkeypatch,
 
     row = rows.prefill(Model("lost", "Q8_0", missing), 8, rows.OTHER_PREFILL, Effort(1))
     monkeypatch.setattr(command, "all_rows", lambda seed: [row, row])
-    monkeypatch.setattr(command, "measure_limits", lambda cores: {"bandwidth": 1, "int8": 1, "float32": 1})
     assert command.main(["--json", str(tmp_path / "samples.json")]) == 1
     printed = capsys.readouterr()
     assert printed.out.count("**failed**") == printed.err.count("no such model") == 2

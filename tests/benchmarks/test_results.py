@@ -8,7 +8,7 @@ from benchmarks.report import cells, render
 from benchmarks.results import Report, Result
 from benchmarks.row import Measure, Table, Target
 
-BANDWIDTH = 1000
+LIMITS = {"bandwidth": 1000, "int8": 1, "float32": 1}
 RESULT = Result(
     **{
         "table": Table.TARGETS,
@@ -24,7 +24,7 @@ RESULT = Result(
     ours=[[10, 40], [40, 40, 1000]],
     peers={"slow": [[10], [10]], "fast": [[25], [15]]},
     seconds=1,
-    bandwidth=BANDWIDTH,
+    limits=LIMITS,
 )
 
 
@@ -71,15 +71,12 @@ def test_a_disturbed_row_says_so():
     assert cells(replace(RESULT, share_of_other_work=0.2))["Holds"] == "yes; other work took 20%"
 
 
-def report_of(*results, bandwidths=(BANDWIDTH,)):
-    limits = [{"bandwidth": bandwidth, "int8": 1, "float32": 1} for bandwidth in bandwidths]
-    return render(Report(machine="toy", versions={}, seed=0, limits=limits, results=list(results)))
+def report_of(*results):
+    return render(Report(machine="toy", versions={}, seed=0, results=list(results)))
 
 
 def test_a_share_is_of_the_bandwidth_beside_its_row():
-    assert "| 50% " in report_of(
-        replace(RESULT, target=Target(share=0.8), bandwidth=1600), bandwidths=(800, 1000, 2000)
-    )
+    assert "| 50% " in report_of(replace(RESULT, target=Target(share=0.8), limits=LIMITS | {"bandwidth": 1600}), RESULT)
 
 
 def test_the_summary_of_types_names_the_worst_and_fails_with_it():

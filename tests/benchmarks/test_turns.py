@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import rows
-from benchmarks.engines import OURS, Turn
+from benchmarks.engines import LIMITS, OURS, Turn
 from benchmarks.row import Effort, Model, Target
 from benchmarks.turns import Engines
 
@@ -47,3 +47,15 @@ def test_one_trial_on_one_layer_picks_the_better_setting(measure, better):
     assert peers == [better]
     assert {who for name, who in turns if name == "whole"} == {better, OURS}
     assert turns.count(("layer", better)) == 3
+
+
+def test_a_limit_is_the_median_of_its_best_way_and_not_a_lucky_sample(monkeypatch):
+    reads = {1: iter([30, 90, 30] * 2), 2: iter([40] * 6), 16: iter([35] * 6)}
+
+    def turn(self, side, setting="", repeats=1, *, warm_up=False):
+        is_read = side.engine == LIMITS and "streams" in side.arguments
+        return Turn([next(reads[side.arguments["streams"]]) if is_read else 7], 0, 0)
+
+    monkeypatch.setattr(Engines, "turn", turn)
+    limits = Engines([0]).measure(rows.decode(MODEL, 8, Target(), Effort(3)), with_limits=True)[2]
+    assert limits == {"bandwidth": 40, "int8": 7, "float32": 7}

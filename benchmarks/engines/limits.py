@@ -2,11 +2,8 @@
 
 import ctypes
 import functools
-import json
 import mmap
-import sys
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,20 +11,14 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
-from benchmarks.process import observe
+from benchmarks.engines import Call, Meter, on_the_clock
 from realizar_jax.ops.cpu import library
 from realizar_jax.ops.cpu.emit import CACHE_LINE, F32, I16, I32, I64, POINTER, Code, Value, Variable
 from realizar_jax.ops.cpu.isa import InstructionSet
 
 _BUFFER_BYTES = 2**30  # Far more than any processor's cache holds.
 _PAGE, _STAGGER = 4096, 5 * CACHE_LINE
-_STREAMS, _PREFETCHES = (1, 2, 4, 8, 16), (0, 1024)
-_STEPS, _UNROLLED, _TRIES = 200_000, 32, 3
-
-
-def measure_limits(cores: Sequence[int]) -> dict[str, float]:
-    """Bytes a second as `bandwidth`, and operations a second as `int8` and `float32`."""
-    return json.loads(observe([sys.executable, "-m", "benchmarks.limits", len(cores)], cores).lines[0])
+_PASSES, _STEPS, _UNROLLED = 4, 400_000, 32
 
 
 def write_read(module: ir.Module, name: str, isa: InstructionSet, _source: str, streams: int, ahead: int) -> None:
@@ -84,34 +75,34 @@ def products(kind: str, steps: int) -> int:
     return int(results.sum(dtype=np.float64))
 
 
-def _fastest(threads: int, run: Callable[[int], float]) -> float:
+def _on_all_cores(call: Call, run: Callable[[int], int]) -> Meter:
     """`run` does one thread's part, and gives its amount."""
-    rates = []
-    with ThreadPoolExecutor(threads) as pool:
-        for _ in range(1 + _TRIES):
-            start = time.perf_counter()
-            rates.append(sum(pool.map(run, range(threads))) / (time.perf_counter() - start))
-    return max(rates)
+    pool = ThreadPoolExecutor(len(call.cores))
+    return on_the_clock(lambda: sum(pool.map(run, range(len(call.cores)))))
 
 
-def _limits(threads: int) -> dict[str, float]:
+@functools.cache
+def _buffer() -> np.ndarray:
     memory = mmap.mmap(-1, _BUFFER_BYTES, access=mmap.ACCESS_COPY)
     memory.madvise(mmap.MADV_HUGEPAGE)
-    buffer, share = np.frombuffer(memory, np.uint8), _BUFFER_BYTES // threads // _PAGE * _PAGE
+    buffer = np.frombuffer(memory, np.uint8)
     buffer[:] = 1
-
-    def bandwidth(streams: int, ahead: int) -> float:
-        read, size = loop(write_read, streams, ahead), (share // streams // _PAGE - 1) * _PAGE
-
-        def run(thread: int) -> int:
-            read(buffer.ctypes.data + thread * share, size)
-            return streams * size
-
-        return _fastest(threads, run)
-
-    peaks = {kind: _fastest(threads, lambda _, kind=kind: 2 * products(kind, _STEPS)) for kind in ("int8", "float32")}
-    return {"bandwidth": max(bandwidth(streams, ahead) for streams in _STREAMS for ahead in _PREFETCHES), **peaks}
+    return buffer
 
 
-if __name__ == "__main__":
-    print(json.dumps(_limits(int(sys.argv[1]))))
+def bandwidth(call: Call, streams: int, ahead: int) -> Meter:
+    """In bytes a second."""
+    start, share = _buffer().ctypes.data, _BUFFER_BYTES // len(call.cores) // _PAGE * _PAGE
+    read, size = loop(write_read, streams, ahead), (share // streams // _PAGE - 1) * _PAGE
+
+    def run(thread: int) -> int:
+        for _ in range(_PASSES):
+            read(start + thread * share, size)
+        return _PASSES * streams * size
+
+    return _on_all_cores(call, run)
+
+
+def arithmetic(call: Call, kind: str) -> Meter:
+    """In operations a second."""
+    return _on_all_cores(call, lambda _: 2 * products(kind, _STEPS))
