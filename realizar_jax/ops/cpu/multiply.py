@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from llvmlite import ir
 
 from realizar_jax.ops.cpu import library
-from realizar_jax.ops.cpu.arithmetic import GROUP, Arithmetic, Fetch, Method, Totals
+from realizar_jax.ops.cpu.arithmetic import GROUP, Arithmetic, Fetch, Method, Operand, Totals
 from realizar_jax.ops.cpu.emit import CACHE_LINE, F32, I32, I64, POINTER, VOID, Code, Value, Variable, ceil_div
 from realizar_jax.ops.cpu.isa import InstructionSet
 from realizar_jax.ops.cpu.methods import arithmetic_for
@@ -86,15 +86,20 @@ def write_twin_multiply(module: ir.Module, name: str, isa: InstructionSet, metho
                         _prefetch_group(
                             format, twin + turn * (block_bytes // 2), part, offset, row, PANEL_ROWS // 2, distance
                         )
-    else:  # Floats need no registers to unpack, and no prefetching.
+    else:  # Floats need no registers to unpack.
         with _tiles(output, arithmetic, 1, 2 * vectors, columns, step) as (start, row, totals):
             twins = [panel + panel_bytes(format, start) for panel in (first, second)]
             blocks = [
                 PanelBlock(format, twin, row + lane, isa) for twin in twins for lane in range(0, PANEL_ROWS, isa.lanes)
             ]
-            arithmetic.accumulate(
-                format, totals, _unpacker(arithmetic, blocks, 0), _records(arithmetic, records, start, 1)
-            )
+
+            def fetch(operand: Operand) -> list[Value]:
+                # A conversion for every half of a line leaves the core too few loads in flight. A column is one line.
+                for twin in twins if format.name == "F16" else ():
+                    (twin + (_PREFETCH_BYTES // 2 + operand[1] * CACHE_LINE)).prefetch()
+                return _unpacker(arithmetic, blocks, 0)(operand)
+
+            arithmetic.accumulate(format, totals, fetch, _records(arithmetic, records, start, 1))
     code.finish()
 
 
@@ -165,7 +170,7 @@ def write_staged_multiply(
                         (ahead.value + line).prefetch(2)
                     ahead.value += stride
 
-                def fetch(operand: tuple[str, int]) -> list[Value]:
+                def fetch(operand: Operand) -> list[Value]:
                     return (staged + operands.index(operand) * ROW_BYTES).load(I32, 2 * isa.lanes).split(2)
 
                 arithmetic.accumulate(format, totals, fetch, _records(arithmetic, records, group * GROUP, tile))
