@@ -165,10 +165,9 @@ def write_staged_multiply(
                 totals,
             ):
                 staged = buffer + group * group_bytes + 4 * first_row
-                if arithmetic.keeps_totals_in_memory(tile):  # Otherwise this inner loop would spill them.
-                    for line in range(0, ceil_div(share, 2), CACHE_LINE):
-                        (ahead.value + line).prefetch(2)
-                    ahead.value += stride
+                for line in range(0, ceil_div(share, 2), CACHE_LINE):
+                    (ahead.value + line).prefetch(2)
+                ahead.value += stride
 
                 def fetch(operand: Operand) -> list[Value]:
                     return (staged + operands.index(operand) * ROW_BYTES).load(I32, 2 * isa.lanes).split(2)

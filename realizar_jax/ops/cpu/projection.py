@@ -267,7 +267,7 @@ def _multiply_run(
     tokens: Value,
     totals: Value,
 ) -> None:
-    """A smaller last tile goes first: it multiplies while the panel arrives from memory."""
+    """Full tiles go first, since they have the most to multiply while the panel arrives from memory."""
     code, tiling, matrix = weights.code, variant.tiling, variant.matrices[source]
 
     def multiply(name: str, skipped: Value, tiles: Value) -> None:
@@ -276,13 +276,13 @@ def _multiply_run(
 
     last = (tokens - 1) // tiling.full
     last_size = tiling.size(tokens - last * tiling.full)
-    for size, name in zip(tiling.sizes[:-1], matrix.multiply_one, strict=False):
-        with code.when(last_size.equals(size)):
-            multiply(name, last * tiling.full, code.value(1))
     full_tiles = last_size.equals(tiling.full).select(last + 1, last)
     for name, suits in ((matrix.multiply_one[-1], full_tiles.equals(1)), (matrix.multiply_many, full_tiles > 1)):
         with code.when(suits):
             multiply(name, code.value(0), full_tiles)
+    for size, name in zip(tiling.sizes[:-1], matrix.multiply_one, strict=False):
+        with code.when(last_size.equals(size)):
+            multiply(name, last * tiling.full, code.value(1))
 
 
 def _finish(buffers: _Buffers, variant: _Variant, result: int, token: Value, row: Value, sums: list[Value]) -> None:
