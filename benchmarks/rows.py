@@ -120,11 +120,14 @@ def targets() -> Iterator[Row]:
     for title, side in {
         "`stream`": ours(SMALL, "stream", tokens=128),
         "Sampling with top-p and penalties": ours(SMALL, "generate", tokens=128, sampler=sampler),
-        "A user's jitted step": ours(SMALL, "own_step", tokens=128),
     }.items():
         yield Row(
             "loops", title, side, [ours(SMALL, "generate", "greedy `generate`", tokens=128)], WITHIN_5_PERCENT, CLOSE
         )
+
+    for model, tokens in ((SMALL, 128), (LARGE, 32)):
+        side, greedy = ours(model, "own_step", tokens=tokens), ours(model, "decode", "greedy `generate`", tokens=tokens)
+        yield Row("loops", "A user's jitted step", side, [greedy], WITHIN_5_PERCENT, CLOSE)
 
     for model in (SMALL, SMALL_Q8):
         exact, peer = ours(model, "decode", tokens=32, precision="exact"), in_float32(transformers("decode", tokens=32))

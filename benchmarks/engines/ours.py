@@ -78,7 +78,7 @@ def stream(call: Call, tokens: int) -> Meter:
 
 
 def own_step(call: Call, tokens: int) -> Meter:
-    model, first = _load(call.path), _load_tokenizer(call.path).encode(_OPENING)[-1:]
+    model = _load(call.path)
 
     @functools.partial(jax.jit, donate_argnames="cache")
     def step(model: rj.Model, tokens: jax.Array, cache: rj.Cache) -> tuple[jax.Array, rj.Cache]:
@@ -86,7 +86,10 @@ def own_step(call: Call, tokens: int) -> Meter:
         return out.logits.argmax(-1), out.cache
 
     def run() -> int:
-        last, cache = jax.device_put(np.array([first], np.int32), model.device), rj.init_cache(model, 1, tokens)
+        last, cache = (
+            jax.device_put(np.array(_ids(model, 1, 1), np.int32), model.device),
+            rj.init_cache(model, 1, tokens),
+        )
         chosen = []
         for _ in range(tokens):
             last, cache = step(model, last, cache)

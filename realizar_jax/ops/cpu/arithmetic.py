@@ -42,6 +42,9 @@ class Arithmetic(ABC):
     def largest_tile(self) -> int:
         return self.isa.float_tile
 
+    def tokens_at_once(self, format: Format) -> int:
+        return self.largest_tile
+
     def keeps_totals_in_memory(self, tokens: int) -> bool:
         return False
 

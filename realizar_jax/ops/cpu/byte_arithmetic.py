@@ -43,6 +43,11 @@ class ByteArithmetic(Arithmetic):
     def keeps_totals_in_memory(self, tokens: int) -> bool:
         return self.isa.has_few_registers and tokens > 1
 
+    def tokens_at_once(self, format: Format) -> int:
+        """The sums of a whole group must fit in registers."""
+        assert isinstance(format, BlockFormat)
+        return self.largest_tile * self._span(format) // GROUP
+
     def write_record(self, record: Value, activations: Value) -> None:
         largest = maths.largest_magnitude(activations)
         codes = maths.nearest_integer(activations * (_LARGEST_CODE / largest.maximum(SMALLEST_GROUP_MAXIMUM)))
@@ -67,18 +72,22 @@ class ByteArithmetic(Arithmetic):
 
     def accumulate(self, format: Format, totals: Totals, fetch: Fetch, records: Sequence[Value]) -> None:
         assert isinstance(format, BlockFormat)
-        for span in _cut(range(GROUP), self._span(format)):
-            sums = self._sums(format, fetch, records, span)
-            scales = fetch(("scale", span.start))
-            minima = {part: fetch(("minimum", part.start)) for part in _cut(span, format.group) if format.has_minimum}
-            for record, token_sums, token_totals in zip(records, sums, totals, strict=True):
-                step = (record + self._SCALE).load(F32)
-                value_sums = {part: (record + self._VALUE_SUMS + 4 * _SPANS.index(part)).load(F32) for part in minima}
-                for index, (integers, total) in enumerate(zip(token_sums, token_totals, strict=True)):
-                    added = (integers.to(F32) * scales[index].view(F32)).fma(step, total.value)
-                    for part, minimum in minima.items():
-                        added = minimum[index].view(F32).fma(value_sums[part], added)
-                    total.value = added
+        spans = _cut(range(GROUP), self._span(format))
+        sums = [self._sums(format, fetch, records, span) for span in spans]
+        scales = [[scale.view(F32) for scale in fetch(("scale", span.start))] for span in spans]
+        parts = _cut(range(GROUP), format.group) if format.has_minimum else []
+        minima = {part: fetch(("minimum", part.start)) for part in parts}
+        for token, record in enumerate(records):
+            step = (record + self._SCALE).load(F32)
+            value_sums = {part: (record + self._VALUE_SUMS + 4 * _SPANS.index(part)).load(F32) for part in parts}
+            for index, total in enumerate(totals[token]):
+                scaled = sums[0][token][index].to(F32) * scales[0][index]
+                for integers, scale in zip(sums[1:], scales[1:], strict=True):
+                    scaled = integers[token][index].to(F32).fma(scale[index], scaled)
+                added = scaled.fma(step, total.value)
+                for part, minimum in minima.items():
+                    added = minimum[index].view(F32).fma(value_sums[part], added)
+                total.value = added
 
     def _span(self, format: BlockFormat) -> int:
         """How many columns are summed as integers."""

@@ -120,8 +120,7 @@ def _groups(
                 arithmetic.accumulate(format, some_totals, _unpacker(arithmetic, blocks[some], part + offset), group)
                 if not arithmetic.keeps_totals_in_memory(tile):
                     # Left free, LLVM interleaves a block's groups and runs out of registers.
-                    for total in itertools.chain(*some_totals):
-                        total.value = isa.pin(total.value)
+                    _pin(arithmetic, some_totals)
 
 
 def write_stage(module: ir.Module, name: str, isa: InstructionSet, method: Method, format: Format) -> None:
@@ -172,7 +171,11 @@ def write_staged_multiply(
                 def fetch(operand: Operand) -> list[Value]:
                     return (staged + operands.index(operand) * ROW_BYTES).load(I32, 2 * isa.lanes).split(2)
 
-                arithmetic.accumulate(format, totals, fetch, _records(arithmetic, records, group * GROUP, tile))
+                tokens, most = _records(arithmetic, records, group * GROUP, tile), arithmetic.tokens_at_once(format)
+                for some in (slice(first, first + most) for first in range(0, tile, most)):
+                    arithmetic.accumulate(format, totals[some], fetch, tokens[some])
+                    if tile > most and not arithmetic.keeps_totals_in_memory(tile):
+                        _pin(arithmetic, totals[some])  # Or LLVM keeps the weights in registers for the next tokens.
     code.finish()
 
 
@@ -198,6 +201,11 @@ def _tiles(
             yield index, first_row, totals
         for place, total in zip(itertools.chain(*places), itertools.chain(*totals), strict=True):
             place.value = total.value
+
+
+def _pin(arithmetic: Arithmetic, totals: Totals) -> None:
+    for total in itertools.chain(*totals):
+        total.value = arithmetic.isa.pin(total.value)
 
 
 def _unpacker(arithmetic: Arithmetic, blocks: list[PanelBlock], offset: Place) -> Fetch:
