@@ -39,9 +39,11 @@ def _heading(report: Report) -> str:
     if seconds := sum(result.seconds for result in results):
         others = sum(result.seconds * result.share_of_other_work for result in results) / seconds
         verdicts = Counter(result.holds for result in results)
+        if targets := verdicts[True] + verdicts[False]:
+            lines.append(f"{verdicts[True]} of {targets} targets hold.")
         lines.append(
-            f"{verdicts[True]} of {verdicts[True] + verdicts[False]} targets hold. The rows took {seconds / 60:.0f} "
-            f"minutes with seed {report.seed}, and other work took {others:.1%} of the cores."
+            f"The rows took {seconds / 60:.0f} minutes with seed {report.seed}, "
+            f"and other work took {others:.1%} of the cores."
         )
     return "\n".join(lines)
 
