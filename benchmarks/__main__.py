@@ -44,11 +44,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     found = _stored(args.show, parser) if args.show else _measure(rows, args)
     print(report.render(found))
     if args.plot:
-        if not found.limits:
-            parser.error("no row has a figure to plot")
         from benchmarks.plot import save_roofline
 
-        save_roofline(found, args.plot)
+        try:
+            save_roofline(found, args.plot)
+        except ValueError as error:
+            parser.error(str(error))
     return int(any(result.error for result in found.results))
 
 

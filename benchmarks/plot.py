@@ -19,10 +19,11 @@ _CROWDED = 1.8
 
 
 def save_roofline(report: Report, path: Path) -> None:
+    if not (results := _shown(report)):
+        raise ValueError(f"the plot is of {LARGE.name} in {LARGE.weights}, and no row has its prefill or decode")
     figure = new_figure(7, 3.8)
     axes = figure.add_subplot(xscale="log", yscale="log", xlim=_SPAN)
     _draw_limits(axes, report)
-    results = _shown(report)
     across = [result.cost.operations / result.cost.bytes for result in results]
     ours = [result.figure * result.cost.operations / 1e9 for result in results]
     theirs = [result.peer_figure * result.cost.operations / 1e9 for result in results]

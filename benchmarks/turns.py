@@ -11,8 +11,8 @@ from benchmarks.row import Effort, Measure, Model, Row, Side
 from benchmarks.worker import Worker
 
 _TRIAL = Effort(3, 2)
-_HOPELESS = 0.8
-"""A peer's setting drops out when its best sample is below this share of another's median."""
+_HOPELESS, _LEAST_ROUNDS = 0.8, 3
+"""A peer's setting drops out when its best sample is below this share of another's median, after that many rounds."""
 _LIMITS = [
     *(("bandwidth", "bandwidth", {"streams": count, "ahead": ahead}) for count in (1, 2, 16) for ahead in (0, 1024)),
     *((kind, "arithmetic", {"kind": kind}) for kind in ("int8", "float32")),
@@ -77,7 +77,8 @@ class Engines:
                 entry.rounds.append(self._samples(entry, row.measure, row.effort))
                 for way in ways if entry is ours else ():
                     way.rounds.append(self._samples(way, Measure.RATE, row.effort))
-            peers = contenders(peers) if row.measure.more_is_better else peers
+            if row.measure.more_is_better and index + 1 >= _LEAST_ROUNDS:
+                peers = contenders(peers)
         return ours, peers, {way.name: way.median for way in sorted(ways, key=lambda way: way.median)}
 
     def _settings(self, side: Side) -> Sequence[str]:
@@ -86,10 +87,9 @@ class Engines:
         key = repr((side.engine, side.trial.model.name, side.trial.work, side.trial.arguments))
         if key not in self._settled:
             entries = [Entry(side.trial, setting, []) for setting in side.settings]
-            while len(entries) > 1 and len(entries[0].rounds) < _TRIAL.rounds:
+            for _ in range(_TRIAL.rounds):
                 for entry in entries:
                     entry.rounds.append(self._samples(entry, Measure.RATE, _TRIAL))
-                entries = contenders(entries)
             self._settled[key] = max(entries, key=lambda entry: entry.median).setting
         return [self._settled[key]]
 

@@ -78,6 +78,15 @@ def test_a_failed_row_is_reported_and_the_next_still_runs(tmp_path, monkeypatch,
     assert printed.out.count("**failed**") == printed.err.count("no such model") == 2
 
 
+def test_a_plot_with_no_points_is_refused(tmp_path, capsys):
+    samples, plot = tmp_path / "samples.json", tmp_path / "roofline.svg"
+    samples.write_text(json.dumps(Report(machine="toy", versions={}, seed=0).to_json()))
+    with pytest.raises(SystemExit):
+        command.main(["--show", str(samples), "--plot", str(plot)])
+    assert "no row has" in capsys.readouterr().err
+    assert not plot.exists()
+
+
 def listed(capsys, *options):
     command.main(["--list", *options])
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in capsys.readouterr().out.splitlines()[2:]]

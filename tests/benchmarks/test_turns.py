@@ -14,7 +14,7 @@ MODEL = Model("whole", "Q8_0", lambda: "whole.gguf")
 def measure(monkeypatch):
     """Measures on engines with fixed rates, and gives the peers that stayed in and all the timed turns."""
 
-    def run(model, rates, count=1):
+    def run(model, rates, count=1, rounds=2):
         turns = []
 
         def turn(self, side, setting="", repeats=1, *, warm_up=False):
@@ -22,7 +22,7 @@ def measure(monkeypatch):
             return Turn([rates.get(setting, 1)] * repeats, 0, 0)
 
         monkeypatch.setattr(Engines, "turn", turn)
-        engines, row = Engines([0]), rows.prefill(model, 8, Target(), Effort(2))
+        engines, row = Engines([0]), rows.prefill(model, 8, Target(), Effort(rounds))
         peers = [engines.measure(row)[1] for _ in range(count)][-1]
         return [peer.setting for peer in peers], turns
 
@@ -35,9 +35,9 @@ def test_sides_alternate_and_swap_places(measure):
     assert [who for _, who in turns] == [*peers, OURS, OURS, *peers]
 
 
-def test_a_hopeless_setting_drops_out(measure):
-    peers, turns = measure(MODEL, {"flash on": 5, "flash off": 9})
-    assert (peers, turns.count(("whole", "flash on"))) == (["flash off"], 1)
+def test_a_hopeless_setting_drops_out_after_three_rounds(measure):
+    peers, turns = measure(MODEL, {"flash on": 5, "flash off": 9}, rounds=5)
+    assert (peers, turns.count(("whole", "flash on"))) == (["flash off"], 3)
 
 
 @pytest.mark.parametrize("better", ["flash on", "flash off"])
