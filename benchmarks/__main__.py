@@ -144,12 +144,8 @@ def _run(rows: Sequence[Row], cores: list[int], found: Report, save: Callable[[]
     models, done = [row.ours.model for row in rows], {}
     with Engines(cores) as engines:
         for index, row in sorted(enumerate(rows), key=lambda pair: models.index(pair[1].ours.model)):
-            done[index] = result = _result(
-                row,
-                engines,
-                len(cores),
-                with_limits=bool(row.target.share) or not any(each.limits for each in done.values()),
-            )
+            with_limits = bool(row.target.share) or not found.limits
+            done[index] = result = _result(row, engines, len(cores), with_limits=with_limits)
             found.results = [done[index] for index in sorted(done)]
             save()
             words = filter(None, [*report.cells(result).values(), result.error])

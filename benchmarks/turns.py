@@ -1,11 +1,10 @@
 """The sides of a row take turns on the same cores, so that a machine whose speed drifts treats them alike."""
 
 import importlib
-import statistics
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-from benchmarks import machine
+from benchmarks import machine, results
 from benchmarks.engines import COMMAND, IN_A_WORKER, LIMITS, Call, Turn
 from benchmarks.row import Effort, Measure, Model, Row, Side
 from benchmarks.worker import Worker
@@ -37,7 +36,7 @@ class Entry(NamedTuple):
 
     @property
     def median(self) -> float:
-        return statistics.median(self.samples)
+        return results.median(self.rounds)
 
 
 class Engines:

@@ -79,6 +79,7 @@ def stream(call: Call, tokens: int) -> Meter:
 
 def own_step(call: Call, tokens: int) -> Meter:
     model = _load(call.path)
+    first = np.array(_ids(model, 1, 1), np.int32)
 
     @functools.partial(jax.jit, donate_argnames="cache")
     def step(model: rj.Model, tokens: jax.Array, cache: rj.Cache) -> tuple[jax.Array, rj.Cache]:
@@ -86,10 +87,7 @@ def own_step(call: Call, tokens: int) -> Meter:
         return out.logits.argmax(-1), out.cache
 
     def run() -> int:
-        last, cache = (
-            jax.device_put(np.array(_ids(model, 1, 1), np.int32), model.device),
-            rj.init_cache(model, 1, tokens),
-        )
+        last, cache = jax.device_put(first, model.device), rj.init_cache(model, 1, tokens)
         chosen = []
         for _ in range(tokens):
             last, cache = step(model, last, cache)
