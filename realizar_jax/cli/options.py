@@ -15,7 +15,9 @@ Source = Annotated[
     str, Argument(metavar="MODEL", help="A hub id (owner/name or owner/name:Q4_K_M), a folder or a model file.")
 ]
 Precision = Annotated[options.Precision, Option(help="fast may round activations; exact keeps them in float32.")]
-Kernels = Annotated[options.Kernels, Option(help="auto is the best for the device; reference is plain jax.numpy.")]
+Kernels = Annotated[
+    options.Kernels, Option(help="auto is the best; xla generates no kernels; reference is plain jax.numpy.")
+]
 Device = Annotated[str | None, Option(help="cpu, gpu or gpu:N. By default, a GPU if JAX finds one.")]
 Override = Annotated[
     list[str] | None,

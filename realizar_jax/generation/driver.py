@@ -91,7 +91,7 @@ class Driver:
         self._limits[row], self._slot_rules = 0, None
 
     def stats(self, new_tokens: int) -> Stats:
-        request, window = self._request, None if self._request.cache is None else self._request.cache.window
+        request = self._request
         return Stats(
             rows=request.rows,
             prompt_tokens=self.slots.prompt_tokens,
@@ -104,7 +104,7 @@ class Driver:
             accepted_tokens=self._accepted,
             device=describe_device(self._device),
             precision=self._model.options.precision,
-            kernels=self._model.kernels(rows=request.slots, cache_dtype=request.cache_dtype, window=window),
+            kernels=self._model.kernels(rows=request.slots, cache_dtype=request.cache_dtype),
         )
 
     def _start(self, rows: np.ndarray) -> Iterator[Piece]:

@@ -105,20 +105,19 @@ class Model:
     def nbytes(self) -> int:
         return sum(leaf.nbytes for leaf in jax.tree.leaves(replace(self, edits=())))
 
-    def kernels(
-        self, *, rows: int = 1, cache_dtype: DTypeLike | None = None, window: int | None = None
-    ) -> dict[str, str]:
+    def kernels(self, *, rows: int = 1, cache_dtype: DTypeLike | None = None) -> dict[str, str]:
         """Which kernel serves each operation of a decode step, such as `{"Q4_K": "avx2", ...}`."""
         device, dtype = self.device, self.cache_dtype if cache_dtype is None else jnp.dtype(cache_dtype)
         kernels = backend("cuda" if "cuda" in device.client.platform_version else device.platform, self.options)
         served: dict[str, set[str]] = defaultdict(set)
         for weight in self._unlike_matrices:
-            kernel = kernels and kernels.matmul_kernel(unwrapped(weight), self.options, rows)
+            tokens = rows * self.config.active_experts if len(weight.shape) == 3 else rows
+            kernel = kernels and kernels.matmul_kernel(unwrapped(weight), self.options, tokens)
             served[format_of(weight).name].add(kernel or "reference")
         config = self.config
         pairs = 0 if config.rope_base is None else config.rope_pairs
-        for scale, own_window in {(half.scale, half.window) for layer in self.layers if (half := layer.attention)}:
-            kind = AttentionKind(config.head_size, dtype, pairs, scale, config.score_cap, own_window or window)
+        if any(layer.attention for layer in self.layers):
+            kind = AttentionKind(config.head_size, dtype, pairs, self.options)
             served["attention"].add((kernels and kernels.attention_kernel(kind)) or "reference")
         if any(layer.delta for layer in self.layers):
             kernel = kernels and kernels.delta_kernel(config.delta_key_size, config.delta_value_size)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, BFloat16, Float32, Int32, Shaped
+from jaxtyping import Array, BFloat16, Bool, Float32, Int32, Shaped
 
 from realizar_jax.errors import InputError, UnsupportedError
 from realizar_jax.ops import storage
@@ -18,8 +18,7 @@ from realizar_jax.weights.packed import static
 
 _TOKEN_FIELDS = ("q", "k", "v", "slots", "cos", "sin", "sink_cos", "sink_sin")
 _SHARED_WITH_MIX = ("cos", "sin", "scale", "cap", "window", "options")
-# The keys that the definition takes at a time. A loop within a decode step is dear on a GPU, so there it takes more.
-_KEYS_FOR_A_PROMPT, _KEYS_FOR_A_TOKEN = 512, 2048
+_KEYS_FOR_A_PROMPT, _KEYS_FOR_A_TOKEN = 512, 2048  # What the definition takes at a time.
 
 
 @jax.tree_util.register_dataclass
@@ -149,21 +148,21 @@ class _Softmax(NamedTuple):
     mixed: jax.Array
 
 
-def attend_unfused(call: Attend, products: DTypeLike = jnp.float32) -> Arrays:
-    """The definition. A back end with tensor cores passes a narrower type for the operands of both products."""
-    call = _prepared(call)
-    return _mixed(call, products), *call.cache
+def attend_unfused(call: Attend) -> Arrays:
+    """The definition."""
+    call = prepared(call)
+    return mixed_in_blocks(call), *call.cache
 
 
-def _prepared(call: Attend) -> Attend:
+def prepared(call: Attend) -> Attend:
     """With the queries normed, the tokens stored, and -1 for each slot outside the cache."""
     slots = call.slots if call.ring else jnp.where(call.slots < call.keys.shape[2], call.slots, -1)
     q = call.q if call.q_norm is None else rms_norm(call.q, call.q_norm, call.epsilon)
     return with_tokens_stored(replace(call, q=q, q_norm=None, slots=slots))
 
 
-def _mixed(call: Attend, products: DTypeLike = jnp.float32) -> jax.Array:
-    """Each head's output, for a prepared call."""
+def mixed_in_blocks(call: Attend, products: DTypeLike = jnp.float32, keys: int | None = None) -> jax.Array:
+    """Each head's output for a prepared call, from this many `keys` at a time, with `products` of this type."""
     (batch, tokens, _, size), (_, kv_heads, length, _), q, slots = call.q.shape, call.keys.shape, call.q, call.slots
     queries, sink_queries = (
         rope(q, *turn).reshape(batch, tokens, kv_heads, -1, size).transpose(0, 2, 3, 1, 4) * call.scale
@@ -174,8 +173,7 @@ def _mixed(call: Attend, products: DTypeLike = jnp.float32) -> jax.Array:
     if call.sinks:
         softmax = _absorb(call, products, softmax, sink_queries, 0, call.sinks, jnp.zeros_like(slots))
 
-    count = min(length, _KEYS_FOR_A_TOKEN if tokens == 1 else _KEYS_FOR_A_PROMPT)
-    oldest = jnp.zeros_like(slots) if call.window is None else jnp.maximum(slots - call.window + 1, call.sinks)
+    count, oldest = min(length, keys or (_KEYS_FOR_A_TOKEN if tokens == 1 else _KEYS_FOR_A_PROMPT)), oldest_slots(call)
 
     def absorb(block: Any, softmax: _Softmax) -> _Softmax:
         return _absorb(call, products, softmax, queries, block * count, count, oldest)
@@ -190,6 +188,19 @@ def _mixed(call: Attend, products: DTypeLike = jnp.float32) -> jax.Array:
         softmax = jax.lax.fori_loop(first, jnp.minimum(slots.max() // count + 1, blocks), absorb, softmax)
     mixed = (softmax.mixed / jnp.where(softmax.total == 0, 1, softmax.total)).transpose(0, 3, 1, 2, 4)
     return jnp.where(slots[..., None, None] >= 0, mixed.reshape(q.shape), 0)
+
+
+def oldest_slots(call: Attend) -> jax.Array:
+    """The first that each token sees, apart from the sinks."""
+    return jnp.zeros_like(call.slots) if call.window is None else jnp.maximum(call.slots - call.window + 1, call.sinks)
+
+
+def visible_places(call: Attend, places: jax.Array, oldest: jax.Array) -> Bool[Array, "batch tokens places"]:
+    """Each token sees the slots from its `oldest` to its own."""
+    held = places
+    if call.ring:
+        held = storage.slot_at(places, call.slots.max(-1)[:, None, None], call.keys.shape[2], call.sinks)
+    return (held >= oldest[..., None]) & (held <= call.slots[..., None])
 
 
 def with_tokens_stored(call: Attend) -> Attend:
@@ -210,16 +221,14 @@ def with_tokens_stored(call: Attend) -> Attend:
 def _absorb(
     call: Attend, products: DTypeLike, softmax: _Softmax, queries: jax.Array, start: Any, count: int, oldest: jax.Array
 ) -> _Softmax:
-    """Take in `count` places of the cache. Each token sees the slots from its `oldest` to its own."""
+    """Take in `count` places of the cache."""
     length = call.keys.shape[2]
     first = jnp.minimum(start, length - count)  # The last block overlaps the one before it.
     keys, values, *scales = (jax.lax.dynamic_slice_in_dim(array, first, count, 2) for array in call.cache)
     if scales:
         keys, values = map(storage.from_bytes, (keys, values), scales)
-    held = places = first + jnp.arange(count)
-    if call.ring:
-        held = storage.slot_at(places, call.slots.max(-1)[:, None, None], length, call.sinks)
-    visible = (places >= start) & (held >= oldest[..., None]) & (held <= call.slots[..., None])
+    places = first + jnp.arange(count)
+    visible = (places >= start) & visible_places(call, places, oldest)
     # What no token sees may be anything, and zero times NaN would spread it.
     values = jnp.where(visible.any(1)[:, None, :, None], values, 0)
 
@@ -240,7 +249,7 @@ def _absorb(
 def _mix(call: Mix) -> jax.Array:
     given: dict[str, Any] = {name: getattr(call, name) for name in ("q", "keys", "values", "slots", *_SHARED_WITH_MIX)}
     given |= dict.fromkeys(("k", "v"))  # They are in the cache already.
-    return _mixed(Attend(**given, differentiable=True))
+    return mixed_in_blocks(Attend(**given, differentiable=True))
 
 
 def _derivative(call: Attend, moved: Attend) -> tuple[Arrays, Arrays] | None:
@@ -249,7 +258,7 @@ def _derivative(call: Attend, moved: Attend) -> tuple[Arrays, Arrays] | None:
         return None
 
     def before_scores(call: Attend) -> tuple[Arrays, jax.Array]:
-        call = _prepared(call.exact())
+        call = prepared(call.exact())
         return (call.q, call.keys, call.values), call.slots
 
     ((q, keys, values), slots), (slopes, _) = jvp_where_moved(before_scores, call, moved)

@@ -18,9 +18,7 @@ class AttentionKind(NamedTuple):
     head_size: int
     cache_dtype: DTypeLike
     pairs: int
-    scale: float
-    cap: float | None
-    window: int | None
+    options: Options
 
 
 class Backend(Protocol):
@@ -48,6 +46,6 @@ class Backend(Protocol):
 
 def backend(platform: str | None, options: Options) -> Backend | None:
     """Imported on first use, so that nobody waits for another platform's compiler to load."""
-    if options.kernels == "reference" or platform not in _MODULES:
+    if options.kernels == "reference" or platform not in _MODULES or (options.kernels, platform) == ("xla", "cpu"):
         return None
     return cast(Backend, importlib.import_module(_MODULES[platform]))

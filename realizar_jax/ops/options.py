@@ -7,7 +7,7 @@ from realizar_jax.errors import InputError
 from realizar_jax.weights.formats import BlockFormat, Format
 
 Precision = Literal["fast", "exact"]
-Kernels = Literal["auto", "reference"]
+Kernels = Literal["auto", "xla", "reference"]
 Rounding = Literal["int8", "bfloat16", "float32"]
 
 ACTIVATION_GROUP = 32

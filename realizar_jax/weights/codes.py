@@ -131,7 +131,7 @@ class Trits:
         return np.array(places, np.uint32)
 
     def four(self, block: Block, first: Place) -> Word:
-        index, power = self._places[first // 4].T
+        index, power = self._places.T[:, first // 4]
         word = block.word("low", index)
         fractions = block.multiply_halves(word, power << 8), block.multiply_halves(word & np.uint32(0xFF00FF00), power)
         even, odd = (block.multiply_halves(fraction, 3, high=True) for fraction in fractions)

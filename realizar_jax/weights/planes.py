@@ -7,18 +7,20 @@ are dealt: the others keep their fields' words in order.
 """
 
 import functools
+import itertools
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float32, Int32, UInt8, UInt32
+from jaxtyping import Array, Float32, Int32, UInt32
 
-from realizar_jax.weights.codes import Integers, Plane
+from realizar_jax.weights.codes import Place, Word
 from realizar_jax.weights.formats import BlockFormat, Format, LinearFormat
 from realizar_jax.weights.packed import PACKING_BYTES, PackedArray, count_rows
-from realizar_jax.weights.unpack import Fields, unpack_blocks
+from realizar_jax.weights.patterns import take_pattern
+from realizar_jax.weights.unpack import ArrayBlock
 
 CHUNK = 256
 QUAD = 4
@@ -27,6 +29,7 @@ STEP = 16
 """The columns of one round of the deal."""
 LOAD_BYTES = 16
 _SECTOR_BYTES = 32
+_PLACES = (2,) * 6
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,12 @@ def regions(format: BlockFormat, chunks: int) -> tuple[Region, ...]:
         result.append(Region(start, ends[-1], fields, dealt=names[0] in codes and codes[names[0]].run >= STEP))
         start += chunks * ends[-1]
     return tuple(result)
+
+
+def locate(format: BlockFormat, chunks: int, field: str) -> tuple[Region, int]:
+    """A field's plane, and where it begins among a chunk's bytes there."""
+    spans = {name: (region, span.start) for region in regions(format, chunks) for name, span in region.fields}
+    return spans[field]
 
 
 @jax.tree_util.register_dataclass
@@ -88,77 +97,73 @@ class PlaneArray(PackedArray):
                 blocks[..., format.spans[name]] = plane[..., span].reshape(*blocks.shape[:2], -1)
         return format.to_file(blocks[:, : columns // format.block]).reshape(rows, -1)
 
-    def dealt_values(self) -> Float32[Array, "rows dealt"]:
-        """A linear format's matrix with its columns in the order of `deal_columns`. XLA fuses this into its reader."""
-        format, chunks, rows = cast(LinearFormat, self.format), count_chunks(self.shape[-1]), len(self.data)
-        places = {name: region for region in regions(format, chunks) for name, _ in region.fields}
-        fields = self._fields()
-
-        def for_each_code(groups: jax.Array) -> jax.Array:
-            return jnp.repeat(groups.reshape(rows, chunks, -1), format.group // STEP, -1)[:, :, None, :, None]
-
-        codes, filled = jnp.uint32(0), 0
-        for plane in format.codes.planes:
-            words = _plane(self.data, places[plane.field], chunks)
-            codes |= _dealt_bits(plane, words) << filled
-            filled += plane.bits
-        codes = codes.astype(jnp.int8 if format.codes.signed else jnp.int32).astype(jnp.float32) - format.zero
-        groups = format.block // format.group
-        # With no factors, `dmin` is added.
-        factors = _integers(format.factors, fields) if format.factors else jnp.repeat(jnp.int32([1, -1]), groups)
-        values = for_each_code(_half(fields["d"]) * (factors[..., :groups] - format.factor_zero)) * codes
-        if format.has_minimum:
-            values -= for_each_code(_half(fields["dmin"]) * factors[..., groups:])
-        return values.reshape(rows, -1)
-
-    def _fields(self) -> Fields:
-        """Each as `uint8[rows, chunks, blocks, bytes]`."""
-        format, chunks, rows = cast(BlockFormat, self.format), count_chunks(self.shape[-1]), len(self.data)
-        data_bytes = jax.lax.bitcast_convert_type(self.data, jnp.uint8).reshape(rows, -1)
-        return {
-            name: _plane(data_bytes, region, chunks)[..., span].reshape(rows, chunks, CHUNK // format.block, -1)
-            for region in regions(format, chunks)
-            for name, span in region.fields
-        }
+    @property
+    def block(self) -> "PlaneBlock":
+        return PlaneBlock(cast(BlockFormat, self.format), jnp, self.data, count_chunks(self.shape[-1]))
 
     def _values(self) -> Float32[Array, "rows inputs"]:
-        if isinstance(self.format, LinearFormat):
-            values = self.dealt_values().reshape(len(self.data), -1, QUAD, CHUNK // STEP, STEP // QUAD).swapaxes(2, 3)
-        else:
-            values = unpack_blocks(cast(BlockFormat, self.format), self._fields(), jnp)
-        return values.reshape(len(values), -1)[:, : self.shape[-1]]
+        block, rows = self.block, len(self.data)
+        by_hand = jnp.stack(block.dealt_values(), -1).reshape(rows, block.chunks, block.hands, -1, 4)
+        return by_hand.swapaxes(2, 3).reshape(rows, -1)[:, : self.shape[-1]]
 
 
-def deal_columns(x: Float32[Array, "rows columns"]) -> Float32[Array, "rows dealt"]:
-    steps = jnp.pad(x, ((0, 0), (0, -x.shape[1] % CHUNK))).reshape(len(x), -1, CHUNK // STEP, QUAD, STEP // QUAD)
-    return steps.swapaxes(2, 3).reshape(len(x), -1)
+@dataclass(frozen=True)
+class PlaneBlock(ArrayBlock):
+    """A whole matrix as arrays `[rows, chunks, *places]`. A place is four columns, in the order of the deal.
 
+    XLA fuses these into whatever reads them, so nothing that is unpacked need ever be stored. For that, the 64 places
+    of a chunk have an axis for each binary digit, and no step reshapes them.
+    """
 
-def _dealt_bits(plane: Plane, words: UInt32[Array, "rows chunks words"]) -> UInt32[Array, "rows chunks 4 16 4"]:
-    """One plane of the codes by hand, step and column, with nothing but a broadcast shift."""
-    lead, levels = words.shape[:2], jnp.arange(8 // plane.bits, dtype=jnp.uint32)
-    if plane.run >= STEP:
-        words, levels = words.reshape(*lead, QUAD, -1, 1, plane.run // STEP, 1), levels[:, None, None]
-    else:  # A run is one word, and its levels go round the four hands.
-        words, levels = words.reshape(*lead, 1, -1, 1, 1), levels.reshape(-1, QUAD).T[:, None, :, None]
-    bits = words >> plane.bits * levels + 8 * jnp.arange(4, dtype=jnp.uint32) & (1 << plane.bits) - 1
-    return bits.reshape(*lead, QUAD, CHUNK // STEP, STEP // QUAD)
+    data: UInt32[Array, "rows words"]
+    chunks: int
 
+    @property
+    def hands(self) -> int:
+        return QUAD if isinstance(self.format, LinearFormat) else 1
 
-def _integers(integers: Integers, fields: Fields) -> Int32[Array, "... count"]:
-    """With broadcasts alone, where `unpack_blocks` would gather."""
-    result, filled = jnp.uint8(0), 0
-    for plane in integers.planes:
-        lead = fields[plane.field].shape[:-1]
-        runs = fields[plane.field].reshape(*lead, -1, 1, plane.run)
-        shifts = jnp.arange(0, 8, plane.bits, dtype=jnp.uint8)[:, None]
-        result |= (runs >> shifts & (1 << plane.bits) - 1).reshape(*lead, -1) << filled
-        filled += plane.bits
-    return (result.astype(jnp.int8) if integers.signed else result).astype(jnp.int32)
+    @property
+    def columns(self) -> np.ndarray:
+        """The first of each place's four, in its chunk."""
+        return np.arange(0, CHUNK, 4, dtype=np.uint32).reshape(-1, self.hands).T.reshape(_PLACES)
 
+    @property
+    def groups(self) -> np.ndarray:
+        return self.columns % self.format.block // self.format.group
 
-def _half(field: UInt8[Array, "... 2"]) -> Float32[Array, "... 1"]:
-    return jax.lax.bitcast_convert_type(field, jnp.float16).astype(jnp.float32)[..., None]
+    def codes(self) -> UInt32[Array, "rows chunks *places"]:
+        """One in each byte."""
+        return self.format.codes.four(self, self.columns % self.format.block)
+
+    def dealt_values(self) -> list[Float32[Array, "rows chunks *places"]]:
+        """An array for each of a place's four columns."""
+        words = self.codes()
+        return [self.values((words << 24 - 8 * byte).astype(jnp.int32) >> 24, self.groups) for byte in range(4)]
+
+    def deal(self, x: Float32[Array, "tokens inputs"]) -> Float32[Array, "tokens 4 chunks *places"]:
+        """Activations in the order of `dealt_values`."""
+        x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % CHUNK))).reshape(len(x), self.chunks, -1, self.hands, 4)
+        return x.transpose(0, 4, 1, 3, 2).reshape(len(x), 4, self.chunks, *_PLACES)
+
+    def word(self, field: str, index: Place = 0) -> Word:
+        format, size = self.format, self.format.word_bytes(field)
+        region, start = locate(format, self.chunks, field)
+        byte = start + self.columns // format.block * format.fields[field] + index * size
+        if region.dealt:
+            byte = byte % LOAD_BYTES // 4 * (region.size // QUAD) + byte // LOAD_BYTES * 4
+        items = jax.lax.bitcast_convert_type(self.data, f"uint{8 * size}").reshape(len(self.data), -1)
+        taken = take_pattern(items, region.start // size, self.chunks, region.size // size, byte // size)
+        return taken.astype(jnp.uint32)
+
+    def levels(self, codes: jax.Array) -> jax.Array:
+        """A table's are picked from constants that hold four each, since XLA would store the indices of a gather."""
+        if not self.format.levels:
+            return super().levels(codes)
+        codes = codes.astype(jnp.uint32)
+        words = list(np.resize(np.int8(self.format.levels), 16).view(np.uint32))
+        for digit in (4, 8):
+            words = [jnp.where(codes & digit > 0, high, low) for low, high in itertools.batched(words, 2)]
+        return ((words[0] << (~codes << 3 & 24)).astype(jnp.int32) >> 24).astype(jnp.float32)
 
 
 def count_chunks(columns: int) -> int:
@@ -188,10 +193,9 @@ def pack_planes(format: BlockFormat, shape: tuple[int, ...], raw: np.ndarray) ->
     return data.view(np.uint32)
 
 
-def _plane(rows: Any, region: Region, chunks: int) -> Any:
-    """`[rows, chunks, items]`, of bytes or of words."""
-    start, stop = (byte // rows.dtype.itemsize for byte in (region.start, region.start + chunks * region.size))
-    return rows[:, start:stop].reshape(len(rows), chunks, -1)
+def _plane(rows: np.ndarray, region: Region, chunks: int) -> np.ndarray:
+    """`[rows, chunks, bytes]`."""
+    return rows[:, region.start : region.start + chunks * region.size].reshape(len(rows), chunks, -1)
 
 
 def _transpose(words: np.ndarray, *shape: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The value of a block format's weights, in NumPy or `jax.numpy`."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,16 +19,29 @@ _SMALLEST_NORMAL_BITS = 1 << 23
 
 
 @dataclass(frozen=True)
-class _Arrays:
-    """A `Block` whose values have an axis for the places asked for, after those of the fields."""
+class ArrayBlock(ABC):
+    """A `Block` whose values are arrays, with last axes for the places asked for."""
 
     format: BlockFormat
-    fields: Fields
     xp: Any
 
-    def word(self, field: str, index: Place = 0) -> Word:
-        words = self.fields[field].view(f"u{self.format.word_bytes(field)}").astype(np.uint32)
-        return self.xp.take(words, np.atleast_1d(index), axis=-1, mode="clip")
+    @abstractmethod
+    def word(self, field: str, index: Place = 0) -> Word: ...
+
+    def levels(self, codes: Any) -> Floats:
+        """Of signed integers."""
+        if self.format.levels:
+            return self.xp.take(np.array(self.format.levels, np.float32), codes, mode="clip")
+        return codes.astype(np.float32) - np.float32(self.format.zero)
+
+    def values(self, codes: Any, groups: Place) -> Floats:
+        """Products are exact where a sum follows, so a compiler may fuse them or not."""
+        format, levels = self.format, self.levels(codes)
+        scales = format.scale(self, groups)
+        values = scales * levels
+        if ml_dtypes.finfo(format.d_type).nexp == 8:
+            values = _with_subnormal_scales(values, scales, levels, self.xp)
+        return values - format.minimum(self, groups) if format.has_minimum else values
 
     def entry(self, codebook: Codebook, number: Place) -> Word:
         ranks = codebook.spread(codebook.entries.astype(np.uint32))
@@ -50,27 +64,25 @@ class _Arrays:
         return word.view(np.float32)
 
 
+@dataclass(frozen=True)
+class _SplitBlock(ArrayBlock):
+    fields: Fields
+
+    def word(self, field: str, index: Place = 0) -> Word:
+        words = self.fields[field].view(f"u{self.format.word_bytes(field)}").astype(np.uint32)
+        return self.xp.take(words, np.atleast_2d(index), axis=-1, mode="clip")
+
+
 def split_fields(format: BlockFormat, blocks: Any) -> Fields:
     return {name: blocks[..., span] for name, span in format.spans.items()}
 
 
 def unpack_blocks(format: BlockFormat, fields: Fields, xp: Any) -> Any:
-    """`float32[..., block]`. Products are exact where a sum follows, so a compiler may fuse them or not."""
-    block, groups = _Arrays(format, fields, xp), np.arange(format.block // format.group, dtype=np.uint32)
-    words = format.codes.four(block, np.arange(0, format.block, 4, dtype=np.uint32))
-    codes = words.view(np.int8).reshape(*words.shape[:-1], len(groups), format.group)
-    levels = (
-        xp.take(np.array(format.levels, np.float32), codes, mode="clip")
-        if format.levels
-        else codes - np.float32(format.zero)
-    )
-    scales = format.scale(block, groups)[..., None]
-    values = scales * levels
-    if ml_dtypes.finfo(format.d_type).nexp == 8:
-        values = _with_subnormal_scales(values, scales, levels, xp)
-    if format.has_minimum:
-        values -= format.minimum(block, groups)[..., None]
-    return values.reshape(*words.shape[:-1], format.block)
+    """`float32[..., block]`."""
+    block, firsts = _SplitBlock(format, xp, fields), np.arange(0, format.block, 4, dtype=np.uint32)
+    firsts = firsts.reshape(-1, format.group // 4)
+    values = block.values(format.codes.four(block, firsts).view(np.int8), firsts[:, :1] // format.group)
+    return values.reshape(*values.shape[:-2], format.block)
 
 
 def _with_subnormal_scales(values: Any, scales: Any, levels: Any, xp: Any) -> Any:

@@ -1,31 +1,38 @@
 """NVIDIA cards: generated kernels for decoding on Hopper, and code that XLA fuses well for everything else."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 
-from realizar_jax.ops.attention import Attend, attend_unfused
+from realizar_jax.ops.attention import Attend
 from realizar_jax.ops.backends import AttentionKind
 from realizar_jax.ops.delta import Recur, recur_in_chunks
+from realizar_jax.ops.gpu import attention as xla_attention
 from realizar_jax.ops.gpu import experts, fused
 from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.options import Options
-from realizar_jax.ops.projection import Project, project_apart
-from realizar_jax.weights.packed import Weight, format_of
+from realizar_jax.ops.projection import Project, normed, project_apart
+from realizar_jax.weights.packed import Weight
 
 _MOST_KERNEL_TOKENS = 32
+_MOST_KERNEL_TOKENS_AN_EXPERT = 8  # Each of these reads its expert again.
 
 
 @functools.cache
 def has_kernels() -> bool:
-    """Only where they have been measured. Mosaic GPU can abort the process on a card or version that it lacks."""
-    cards = {getattr(device, "compute_capability", None) for device in jax.local_devices()}
-    return cards == {"9.0"} and jax.__version_info__ >= (0, 11, 2)
+    """Only where they have been measured. Mosaic GPU can abort the process on a card that it lacks."""
+    return {getattr(device, "compute_capability", None) for device in jax.local_devices()} == {"9.0"}
+
+
+def _may_use_kernels(options: Options) -> bool:
+    return options.kernels == "auto" and has_kernels()
 
 
 def matmul_kernel(weight: Weight, options: Options, tokens: int = 1) -> str:
-    if has_kernels() and tokens <= _MOST_KERNEL_TOKENS and options.precision == "fast" and len(weight.shape) == 2:
+    most = _MOST_KERNEL_TOKENS if len(weight.shape) == 2 else _MOST_KERNEL_TOKENS_AN_EXPERT * weight.shape[0]
+    if _may_use_kernels(options) and tokens <= most and options.precision == "fast":
         from realizar_jax.ops.gpu.hopper import projection
 
         if projection.reads(weight):
@@ -33,14 +40,11 @@ def matmul_kernel(weight: Weight, options: Options, tokens: int = 1) -> str:
     return "xla"
 
 
-def attention_kernel(kind: AttentionKind) -> str | None:
-    if kind.cache_dtype != jnp.float16:
-        return None
-    size = kind.head_size
-    if has_kernels() and (2 * kind.pairs, kind.scale, kind.cap, kind.window) == (size, size**-0.5, None, None):
+def attention_kernel(kind: AttentionKind) -> str:
+    if _may_use_kernels(kind.options) and kind.cache_dtype == jnp.float16:
         from realizar_jax.ops.gpu.hopper import attention
 
-        if size in attention.HEAD_SIZES:
+        if attention.serves(kind.head_size, kind.pairs):
             return "hopper"
     return "xla"
 
@@ -58,28 +62,28 @@ def recur(call: Recur) -> Arrays:
 
 
 def project(call: Project) -> Arrays:
-    if call.choice is not None:
-        return project_apart(call, experts.multiply, lambda _: True)
-
     def serves(weight: Weight) -> bool:
         return matmul_kernel(weight, call.options, call.real.size) == "hopper"
 
-    fused_gate = call.gated and call.activation == "silu" and len(set(map(format_of, call.weights))) == 1
-    if all(map(serves, call.weights)) and call.norm_bias is None and (call.activation is None or fused_gate):
+    def with_stack(bare: Project) -> Arrays:
+        return project(bare) if serves(*bare.weights) else experts.multiply(bare)
+
+    if all(map(serves, call.weights)):
         from realizar_jax.ops.gpu.hopper import projection
 
-        return projection.project(call)
+        if call.norm_bias is not None:
+            call = replace(call, x=normed(call), norm=None, norm_bias=None)
+        if projection.fuses(call):
+            return projection.project(call)
+    if call.choice is not None:
+        return project_apart(call, with_stack, lambda _: True)
     return project_apart(call, project, serves, fused.matmul)
 
 
 def attend(call: Attend) -> Arrays:
-    pairs = 0 if call.cos is None else call.cos.shape[-1]
-    kernel = attention_kernel(
-        AttentionKind(call.q.shape[-1], call.keys.dtype, pairs, call.scale, call.cap, call.window)
-    )
-    if kernel == "hopper" and call.q.shape[1] == 1:
+    (_, tokens, _, size), pairs = call.q.shape, 0 if call.cos is None else call.cos.shape[-1]
+    if tokens == 1 and attention_kernel(AttentionKind(size, call.keys.dtype, pairs, call.options)) == "hopper":
         from realizar_jax.ops.gpu.hopper import attention
 
         return attention.attend(call)
-    # Products in float16, like the cache, never widen it.
-    return attend_unfused(call, jnp.float16 if kernel and call.options.precision == "fast" else jnp.float32)
+    return xla_attention.attend(call)

@@ -1,37 +1,75 @@
 """The matrix product in `jax.numpy`, written so that XLA makes good GPU code of it. It runs on any device."""
 
+import functools
+import operator
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.options import Options
-from realizar_jax.weights.formats import LinearFormat
-from realizar_jax.weights.packed import PackedArray, Weight, as_float32, format_of, tied_to
-from realizar_jax.weights.planes import PlaneArray, deal_columns
+from realizar_jax.weights.codes import EACH_BYTE
+from realizar_jax.weights.packed import Weight, as_float32, format_of, tied_to
+from realizar_jax.weights.planes import PlaneArray, PlaneBlock
 
-_FEW_TOKENS = 2
+FEW_TOKENS = 8
+"""Up to this many meet each weight as it is unpacked. More meet an unpacked matrix, on tensor cores."""
+
+
+total = functools.partial(functools.reduce, operator.add)
 
 
 def matmul(x: jax.Array, weight: Weight, options: Options) -> jax.Array:
     """Never rounds to 8 bits, which would only cost time here and lose more than bfloat16 products do."""
     tokens = x.reshape(-1, x.shape[-1])
-    few = len(tokens) <= _FEW_TOKENS
-    if few:
-        weight = tied_to(weight, tokens)
-    elif isinstance(weight, PackedArray):
-        # Ties the unpacking to its input, or XLA may unpack many layers early and hold them all.
-        tokens, weight = jax.lax.optimization_barrier((tokens, weight))
-    if isinstance(weight, PlaneArray) and isinstance(weight.format, LinearFormat):
-        tokens, matrix = deal_columns(tokens), weight.dealt_values()
+    weight = tied_to(weight, tokens)
+    if isinstance(weight, PlaneArray) and len(tokens) <= FEW_TOKENS:
+        products = _unpack_and_sum(weight.block.deal(tokens), weight.block)
+    elif len(tokens) == 1:
+        products = (as_float32(weight) * tokens).sum(-1)
+    else:
+        products = _on_tensor_cores(tokens, weight, options)
+    return products.reshape(*x.shape[:-1], -1)
+
+
+def _unpack_and_sum(dealt: jax.Array, block: PlaneBlock) -> jax.Array:
+    """One sum and no dot, which XLA makes a single kernel of. Each of its terms covers a word of four codes."""
+    format, words, zero = block.format, block.codes(), block.format.zero
+    if format.levels:
+        levels, shrink = [block.levels(words >> 8 * byte & 0xFF) for byte in range(4)], np.ones(4, np.float32)
+    else:
+        if format.signed:
+            words, zero = words ^ np.uint32(0x80 * EACH_BYTE), 0x80
+        # Each code stays where it is in its word, and its activation shrinks to match.
+        levels = [(words & np.uint32(0xFF << 8 * byte)).astype(jnp.float32) for byte in range(4)]
+        shrink = np.float32(256) ** -np.arange(4, dtype=np.float32)
+    scale = format.scale(block, block.groups)
+    offset = scale * zero if zero else None
+    if format.has_minimum:
+        offset = format.minimum(block, block.groups)
+    # Stored once, or each row would work them out again.
+    four = jnp.unstack(dealt, axis=1)
+    columns = jnp.stack([*map(operator.mul, four, shrink), total(four)], 1)
+    columns = jax.lax.optimization_barrier(columns.ravel()).reshape(columns.shape)
+
+    def terms(token: jax.Array) -> jax.Array:
+        products = scale * total(map(operator.mul, levels, token[:4]))
+        return jax.lax.collapse(products if offset is None else products - offset * token[4], 1)
+
+    def add_each(left: Arrays, right: Arrays) -> Arrays:
+        return tuple(map(operator.add, left, right))
+
+    return jnp.stack(jax.lax.reduce(tuple(map(terms, columns)), (np.float32(0),) * len(dealt), add_each, [1]))
+
+
+def _on_tensor_cores(tokens: jax.Array, weight: Weight, options: Options) -> jax.Array:
+    dtype = jnp.float32 if options.rounding(format_of(weight)) == "float32" else jnp.bfloat16
+    if isinstance(weight, PlaneArray):
+        # Rounded before they are stacked, so that one thread writes all four from the same word.
+        tokens, matrix = weight.block.deal(tokens), jnp.stack([x.astype(dtype) for x in weight.block.dealt_values()], 1)
     else:
         matrix = as_float32(weight)
-
-    if few:
-        # One sum, and no dot: XLA then unpacks, multiplies and adds in one kernel.
-        products = jnp.stack([(matrix * token).sum(-1) for token in tokens])
-    elif options.rounding(format_of(weight)) == "float32":
-        products = jnp.matmul(tokens, matrix.T, precision="highest" if options.precision == "exact" else "default")
-    else:
-        products = jnp.matmul(
-            tokens.astype(jnp.bfloat16), matrix.astype(jnp.bfloat16).T, preferred_element_type=jnp.float32
-        )
-    return products.reshape(*x.shape[:-1], -1)
+    tokens, matrix = (jax.lax.collapse(x, 1).astype(dtype) for x in (tokens, matrix))
+    precision = "highest" if options.precision == "exact" else "default"
+    return jnp.matmul(tokens, matrix.T, precision=precision, preferred_element_type=jnp.float32)

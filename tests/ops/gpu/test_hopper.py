@@ -12,13 +12,14 @@ from realizar_jax.ops.gpu.hopper import attention as hopper_attention
 from realizar_jax.ops.gpu.hopper import projection as hopper_projection
 from realizar_jax.ops.gpu.hopper import thread
 from realizar_jax.ops.projection import project_unfused
-from tests.ops.calls import attention, projection, relative_error
+from realizar_jax.weights.formats import FORMATS, LinearFormat
+from tests.ops.calls import attention, normal, projection, relative_error, routed
 from tests.ops.gpu import emulator
 from tests.ops.gpu.layouts import with_gpu_weights
 
 pytestmark = pytest.mark.slow
 
-TYPES = ["Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K", "BF16"]
+TYPES = [*(name for name, format in FORMATS.items() if isinstance(format, LinearFormat)), "BF16"]
 ROUNDING = 2e-6
 
 
@@ -79,6 +80,18 @@ def test_weights_that_cannot_share_a_launch_still_get_their_kernels(monkeypatch,
         assert relative_error(actual, expected) < ROUNDING
 
 
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("types", [["Q4_K"], ["Q8_0", "Q8_0"]])
+def test_each_activation_with_and_without_a_gate(types, activation):
+    call = projection(types, [20] * len(types), 256, (3, 1), bias=True)
+    assert_projects(replace(call, x=call.x * 5, activation=activation))
+
+
+@pytest.mark.parametrize(("types", "fused"), [(["Q4_K", "Q4_K"], {"norm": True}), (["Q6_K"], {}), (["BF16"], {})])
+def test_each_token_reads_the_expert_that_it_chose(types, fused):
+    assert_projects(routed(types, 5, 37, 512, [[4, 0, 2], [2, -3, 99]], **fused))
+
+
 def test_bfloat16_rounds_before_the_norm_divides():
     """The two sides round different numbers, so each is off by up to 2**-9."""
     assert_projects(projection(["BF16"], [40], 576, (3, 1), norm=True), tolerance=2**-8)
@@ -116,6 +129,29 @@ def test_nan_stays_in_its_token_and_padding_gives_zeros(name):
 )
 def test_attention_agrees_with_the_definition(held, heads, kv_heads, size, length, norm):
     assert_attends(attention(held, 1, heads, kv_heads, size, length, dtype="float16", norm=norm))
+
+
+@pytest.mark.parametrize(
+    ("size", "made", "change"),
+    [
+        (80, {"pairs": 16}, {}),
+        (96, {"norm": True}, {"scale": 0.3}),
+        (64, {"pairs": 0}, {}),
+        (256, {"pairs": 32, "norm": True}, {"cap": 3.0}),
+        (64, {"window": 150}, {}),
+        (64, {"window": 1}, {}),
+    ],
+)
+def test_other_kinds_of_attention(size, made, change):
+    assert_attends(replace(attention([290, 0, 149, 150], 1, 2, 1, size, 300, dtype="float16", **made), **change))
+
+
+@pytest.mark.parametrize("sinks", [0, 3])
+def test_attention_in_a_ring(sinks):
+    call = attention([192] * 6, 1, 2, 1, 64, 192, dtype="float16")
+    slots, angles = np.int32([[1], [3], [101], [103], [1000], [-1]]), normal(np.random.default_rng(1), 6, 1, 32)
+    turn = {"sink_cos": np.cos(angles), "sink_sin": np.sin(angles)} if sinks else {}
+    assert_attends(replace(call, slots=slots, ring=True, window=100, sinks=sinks, **turn))
 
 
 def test_attention_skips_padding_and_a_full_cache():

@@ -16,8 +16,6 @@ from realizar_jax.weights.codes import Integers
 from realizar_jax.weights.formats import LinearFormat
 from realizar_jax.weights.planes import CHUNK, LOAD_BYTES, QUAD, STEP, count_chunks, regions
 
-BLOCK_TYPES = ("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K")
-"""Those that `BlockProduct` reads."""
 _QUAD_BYTES = QUAD * LOAD_BYTES
 _ROUNDER = 1.5 * 2**23  # Adding this leaves a float's nearest integer in its low bits.
 
@@ -127,8 +125,9 @@ class BlockProduct:
         first_group = self._group_address(t, chunk * groups, t.index % QUAD * 2 % self.tokens)
         sums: dict[tuple[int, int, str, int], Register] = {}
 
-        def accumulate(key: tuple[int, int, str, int], integer: Register, scale: Register) -> None:
-            sums[key] = t.fma(t.signed_to_float(integer), t.from_bits(scale), sums.get(key, 0.0))
+        def accumulate(key: tuple[int, int, str, int], integer: Any, scale: Register) -> None:
+            number = float(integer) if isinstance(integer, int) else t.signed_to_float(integer)
+            sums[key] = t.fma(number, t.from_bits(scale), sums.get(key, 0.0))
 
         for group in range(groups):
             staged = t.load(first_group + group * 8 * self.tokens, 8 * tokens)
@@ -146,7 +145,7 @@ class BlockProduct:
 
         results: list[list[Any]] = [[0.0] * tokens for _ in rows]
         for (index, token, field, block), value in sums.items():
-            signed = value * -1.0 if field == "dmin" else value
+            signed = value * -1.0 if field == "dmin" and format.has_factors else value
             results[index][token] = t.fma(chunks[index].half(field, block), signed, results[index][token])
         return results
 
@@ -176,7 +175,8 @@ class _Chunk:
             return 1
         byte = index % 4
         upper_bytes = 0x1110 * (8 + byte if factors.signed else 4)  # The sign of that byte, or zeros.
-        return self._t.permute_bytes(self._four(factors, index - byte), 0, upper_bytes + byte)
+        factor = self._t.permute_bytes(self._four(factors, index - byte), 0, upper_bytes + byte)
+        return factor - self._format.factor_zero
 
     def _four(self, integers: Integers, first: int, part: Register | None = None) -> Register:
         result, filled = None, 0

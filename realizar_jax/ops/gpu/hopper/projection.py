@@ -5,6 +5,7 @@ its warps, and adds up their results. The norm's division is one number a token,
 """
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +13,13 @@ import jax
 import jax.numpy as jnp
 
 from realizar_jax.ops.gpu.hopper import thread
-from realizar_jax.ops.gpu.hopper.products import BLOCK_TYPES, Bfloat16Product, BlockProduct, Product, Words
+from realizar_jax.ops.gpu.hopper.products import Bfloat16Product, BlockProduct, Product, Words
 from realizar_jax.ops.gpu.hopper.thread import WARP, Grid, Register, Thread
 from realizar_jax.ops.gpu.hopper.warp import LOG2_E, MULTIPROCESSORS, dot, load_floats, sum_across, total
 from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.projection import Project
-from realizar_jax.weights.packed import Weight
+from realizar_jax.weights.formats import LinearFormat
+from realizar_jax.weights.packed import Weight, format_of
 from realizar_jax.weights.planes import QUAD, STEP, PlaneArray
 
 _TILE = 16
@@ -27,6 +29,8 @@ _MOST_RESULTS = 4  # For each thread of a block.
 _SHARED_BYTES = 200 << 10
 _PREFETCH_BYTES = 48 << 10  # How far ahead of its warps each block keeps the L2 cache.
 _MOST_TILES = 12
+_UPCOMING_BYTES = 6 << 20
+_LATE = False
 
 
 @dataclass(frozen=True)
@@ -60,23 +64,28 @@ def _storage(weight: Any) -> jax.Array:
 
 
 def _job(weight: Any, matrices: tuple[int, ...], tokens: int, tiles: int) -> _Job:
-    (rows, columns), storage = weight.shape, _storage(weight)
+    (rows, columns), storage = weight.shape[-2:], _storage(weight)
     packed = isinstance(weight, PlaneArray)
     product = BlockProduct(weight.format, columns, tokens) if packed else Bfloat16Product(columns, tokens)
-    return _Job(product, matrices, rows, storage.shape[1] * storage.dtype.itemsize, tiles)
+    return _Job(product, matrices, rows, storage.shape[-1] * storage.dtype.itemsize, tiles)
 
 
 def reads(weight: Weight) -> bool:
     """Whether the kernel can multiply by this weight."""
-    storage = _storage(weight)
-    known = (isinstance(weight, PlaneArray) and weight.type in BLOCK_TYPES) or (
-        getattr(weight, "dtype", None) == jnp.bfloat16 and weight.shape[1] % 64 == 0
-    )
-    return (
-        known
-        and storage.size * storage.dtype.itemsize < 2**31
-        and _job(weight, (0, 1), 1, 1).shared_bytes <= _SHARED_BYTES
-    )
+    if isinstance(weight, PlaneArray):
+        known = isinstance(weight.format, LinearFormat)
+    else:
+        known = getattr(weight, "dtype", None) == jnp.bfloat16 and weight.shape[-1] % 64 == 0
+    if not known:
+        return False
+    job = _job(weight, (0, 1), 1, 1)
+    return job.rows * job.row_bytes < 2**31 and job.shared_bytes <= _SHARED_BYTES
+
+
+def fuses(call: Project) -> bool:
+    """Whether the kernel can also do what follows the products."""
+    unlike_pair = call.gated and len(set(map(format_of, call.weights))) > 1
+    return call.activation in (None, "silu", "gelu_tanh") and not unlike_pair
 
 
 def _plan(call: Project) -> list[_Job]:
@@ -92,7 +101,7 @@ def _plan(call: Project) -> list[_Job]:
         return few_results and all(job.shared_bytes <= _SHARED_BYTES for job in jobs(tokens, tiles))
 
     tokens, tiles = 1, 1
-    while tokens < min(count, _MOST_TOKENS) and fits(2 * tokens, 1):
+    while call.choice is None and tokens < min(count, _MOST_TOKENS) and fits(2 * tokens, 1):
         tokens *= 2
     while (
         sum(job.blocks for job in jobs(tokens, tiles)) * -(-count // tokens) > MULTIPROCESSORS
@@ -104,13 +113,15 @@ def _plan(call: Project) -> list[_Job]:
 
 
 def project(call: Project) -> Arrays:
-    """Every weight must be one that the kernel `reads`, and a gated pair must be of one type."""
+    """For a call that the kernel `fuses`, with weights that it `reads` and no layer norm."""
     jobs = _plan(call)
     passes = -(-call.real.size // jobs[0].product.tokens)
     grid = Grid(passes * sum(job.blocks for job in jobs), _THREADS, max(job.shared_bytes for job in jobs))
     inputs = {
         "x": call.x,
         "real": call.real.astype(jnp.int32),
+        "choice": call.choice,
+        "upcoming": [_storage(weight) for weight in call.upcoming],
         "norm": call.norm,
         "residual": call.residual,
         "weights": [_storage(weight) for weight in call.weights],
@@ -122,7 +133,7 @@ def project(call: Project) -> Arrays:
         block, first_token = t.block // passes, t.block % passes * jobs[0].product.tokens
         for job, output in zip(jobs, outputs, strict=True):
             with t.when(block < job.blocks):
-                _Block(t, call, job, inputs, block * (job.tiles * _TILE), first_token).run(output)
+                _Block(t, call, job, inputs, block * _TILE, first_token).run(output, grid.blocks)
             block = block - job.blocks
 
     outputs = [jax.ShapeDtypeStruct((*call.real.shape, job.rows), jnp.float32) for job in jobs]
@@ -135,11 +146,15 @@ class _Block:
     ) -> None:
         self.t, self.call, self.job, self.product, self.inputs = t, call, job, job.product, inputs
         self.first_row, self.first_token = first_row, first_token
+        self.matrices = [inputs["weights"][index] for index in job.matrices]
         self.partial_sums = t.shared + job.product.shared_bytes
         self.squares = self.partial_sums + 4 * job.product.tokens * _TILE * job.units
 
-    def run(self, output: Register) -> None:
+    def run(self, output: Register, blocks: int) -> None:
         t, job, warps = self.t, self.job, _THREADS // WARP
+        if self.call.choice is not None:
+            t.await_inputs()
+            self._choose_expert()
         ahead = min(job.units, _THREADS, _PREFETCH_BYTES * job.product.chunks // (_TILE * job.row_bytes))
         self._prefetch(t.index, where=t.index < ahead)
         if self.call.norm is not None:
@@ -148,17 +163,28 @@ class _Block:
         t.await_inputs()
 
         warp = t.index // WARP
-        first = self._fetch(warp)
+        first = None if _LATE else self._fetch(warp)
         results = [t.index + start for start in range(0, job.tiles * _TILE * job.product.tokens, _THREADS)]
         extras = [self._fetch_extras(result) for result in results]
         steps = job.product.chunks * job.product.chunk // STEP
         t.loop(warp * WARP, steps * job.product.tokens, _THREADS, functools.partial(self._stage, steps))
+        first = first or self._fetch(warp)
         t.sync_block()
 
         def multiply(unit: Register, rows: list[Words]) -> list[Words]:
             following = self._fetch(unit + warps)
             if 0 < ahead < job.units:
                 self._prefetch(unit + ahead, where=(t.index % WARP < 1) & (unit + ahead < job.units))
+            if self.call.upcoming and blocks <= MULTIPROCESSORS:
+                with t.when((t.index % WARP < 1) & (unit + ahead >= job.units)):
+                    piece = (unit + ahead - job.units) * blocks + t.block
+                    total_bytes = sum(w.nbytes for w in self.call.upcoming)
+                    for weight, address in zip(self.call.upcoming, self.inputs["upcoming"]):
+                        size = (
+                            int(weight.nbytes * min(1, _UPCOMING_BYTES / total_bytes)) // (ahead * blocks) // 128 * 128
+                        )
+                        if size:
+                            t.prefetch(address + piece * size, size)
             self._multiply(unit, rows)
             return following
 
@@ -167,12 +193,22 @@ class _Block:
         for result, extra in zip(results, extras, strict=True):
             self._finish(result, extra, output)
 
+    def _choose_expert(self) -> None:
+        t, experts = self.t, self.call.weights[0].shape[0]
+        (choice,) = t.load(self.inputs["choice"] + self.first_token * 4, 4)
+        expert = t.select(choice >> 31 < 1, t.minimum(choice, experts - 1), 0)
+        start = t.multiply_wide(expert, self.job.rows * self.job.row_bytes)
+        self.matrices = [stack + start for stack in self.matrices]
+
+    def _row(self, tile: Register) -> Register:
+        """The first of one of this block's tiles. Blocks take tiles in turn."""
+        return self.first_row + tile * (_TILE * self.job.blocks)
+
     def _locate(self, unit: Register) -> tuple[Register, Register, Register]:
         """A unit's matrix, first row and chunk."""
-        job, weights = self.job, [self.inputs["weights"][index] for index in self.job.matrices]
-        tile, chunk = unit // job.product.chunks, unit % job.product.chunks
-        matrix = self.t.select(tile % 2 < 1, *weights) if self.call.gated else weights[0]
-        return matrix, self.first_row + tile // len(weights) * _TILE, chunk
+        tile, chunk = unit // self.product.chunks, unit % self.product.chunks
+        matrix = self.t.select(tile % 2 < 1, *self.matrices) if self.call.gated else self.matrices[0]
+        return matrix, self._row(tile // len(self.matrices)), chunk
 
     def _prefetch(self, unit: Register, where: Register) -> None:
         """A tile is contiguous, so a unit stands for an equal share of its bytes."""
@@ -216,7 +252,8 @@ class _Block:
     def _place(self, result: Register) -> tuple[Register, Register, Register]:
         """A result's token and row in the whole call, and whether there is such a one."""
         job, tokens = self.job, self.product.tokens
-        token, row = self.first_token + result % tokens, self.first_row + result // tokens
+        token = self.first_token + result % tokens
+        row = self._row(result // (tokens * _TILE)) + result // tokens % _TILE
         return token, row, (result < job.tiles * _TILE * tokens) & (token < self.call.real.size) & (row < job.rows)
 
     def _fetch_extras(self, result: Register) -> dict[Any, Register]:
@@ -251,8 +288,15 @@ class _Block:
                 unit = (result // tile_results * len(job.matrices) + place) * product.chunks
                 value = sum_chunks(self.partial_sums + (unit * tile_results + result % tile_results) * 4, tile_results)
                 values.append(t.fma(value, scale, extras.get(matrix, 0.0)))
-            value = values[0]
-            if self.call.gated:
-                value = t.divide(value, t.exp2(value * -LOG2_E) + 1.0) * values[1]
+            value = self._activate(values[0]) * values[1] if self.call.gated else self._activate(values[0])
             value = t.select(extras["real"] >= 1, value + extras.get("residual", 0.0), 0.0)
             t.store(output + (token * job.rows + row) * 4, [value])
+
+    def _activate(self, x: Register) -> Register:
+        """Each activation is `x` times a sigmoid."""
+        t = self.t
+        if self.call.activation is None:
+            return x
+        if self.call.activation == "gelu_tanh":
+            return t.divide(x, t.exp2(x * t.fma(x * x, 0.044715, 1.0) * (-LOG2_E * math.sqrt(8 / math.pi))) + 1.0)
+        return t.divide(x, t.exp2(x * -LOG2_E) + 1.0)
