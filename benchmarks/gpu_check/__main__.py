@@ -5,7 +5,8 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +17,25 @@ from benchmarks.gpu_check.sizes import FULL, TOY, Sizes
 from realizar_jax import RealizarError
 from realizar_jax.placement.devices import describe_device, resolve_device
 
-PARTS = ("parity", "transformers", "bandwidth", "kernels", "generation")
+PARTS = ("parity", "transformers", "bandwidth", "generation", "kernels")
 
 
 def results(device: jax.Device, sizes: Sizes, parts: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each part's rows as they are measured. Nothing else runs while one is being timed."""
     yield "machine", {"device": describe_device(device), "jax": jax.__version__, "python": sys.version.split()[0]}
-    rows = {
-        "parity": parity.check(device, sizes),
-        "transformers": peer.start(device.platform, sizes) if "transformers" in parts else (),
+    idle: tuple[list[Future[Any]], Iterable[dict[str, Any]]] = [], ()
+    theirs, transformers = peer.start(device.platform, sizes) if "transformers" in parts else idle
+    ours, generation = speed.start_generation(device, sizes) if "generation" in parts else idle
+    if "parity" in parts:
+        yield from (("parity", row) for row in parity.check(f"{device.platform}:{device.id}", sizes))
+    wait(theirs + ours)
+    timed = {
+        "transformers": transformers,
         "bandwidth": speed.bandwidth(device, sizes),
+        "generation": generation,
         "kernels": speed.kernels(device, sizes),
-        "generation": speed.generation(device, sizes),
     }
-    yield from ((part, row) for part in PARTS if part in parts for row in rows[part])
+    yield from ((part, row) for part, rows in timed.items() if part in parts for row in rows)
 
 
 def _shown(value: Any) -> str:

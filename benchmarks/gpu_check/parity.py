@@ -1,8 +1,11 @@
 """Small random models on the device, against the same weights on the CPU's reference path."""
 
+import dataclasses
 import functools
+import multiprocessing
+import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any
 
 import jax
@@ -16,8 +19,10 @@ EXACT_LIMIT = 1e-4
 FAST_FLOOR = 3e-3
 """What a GPU's TF32 and 16-bit attention may lose where the CPU's fast precision rounds almost nothing."""
 FAST_MARGIN = 1.25
+FAST_LOGPROBS = 3e-2
+"""Rounding moves them by up to 0.01, and those of other tokens or positions would be off by more than 0.1."""
 
-_PROMPT, _STEPS = 24, 4
+_PROMPT, _STEPS, _NEW_TOKENS = 24, 4, 20
 
 
 @jax.jit
@@ -51,32 +56,56 @@ def _error(actual: Any, expected: Any) -> float:
     return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
 
 
-def _compare(device: jax.Device, sizes: Sizes, family: str, weights: str) -> list[dict[str, Any]]:
+def _row(family: str, weights: str, model: rj.Model, errors: dict[str, float], limit: float) -> dict[str, Any]:
+    case = {"family": family, "weights": weights, **dataclasses.asdict(model.options)}
+    return case | errors | {"limit": limit, "passed": all(error <= limit for error in errors.values())}
+
+
+def _models(device: str, sizes: Sizes, family: str, weights: str) -> tuple[rj.Model, rj.Model]:
+    make = functools.partial(rj.random_model, sizes.families[family], weights=weights)
+    return make(device="cpu", kernels="reference", precision="exact"), make(device=device)
+
+
+def compare_logits(device: str, sizes: Sizes, family: str, weights: str) -> list[dict[str, Any]]:
     rng = np.random.default_rng(0)
     tokens = rng.integers(0, sizes.families[family].vocab_size, (3, _PROMPT + _STEPS), np.int32)
     mask = np.ones(tokens.shape, bool)
     mask[1, :5] = mask[2, _PROMPT - 7 : _PROMPT + 1] = False  # Padding on each side, and a row that skips a step.
-    make = functools.partial(rj.random_model, sizes.families[family], weights=weights)
-    reference, model = make(device="cpu", kernels="reference"), make(device=device)
+    (reference, model), thorough = _models(device, sizes, family, weights), weights == "Q4_K_M"
 
-    def results(model: rj.Model, precision: Any) -> dict[str, jax.Array]:
-        model = model.with_options(precision=precision)
-        return _logits(model, tokens, mask) | (_transformed(model, tokens, mask) if weights == "Q4_K_M" else {})
+    def results(model: rj.Model) -> dict[str, jax.Array]:
+        transformed = thorough and model.options.kernels != "xla"
+        return _logits(model, tokens, mask) | (_transformed(model, tokens, mask) if transformed else {})
 
-    truth, rounded = results(reference, "exact"), results(reference, "fast")
-    fast_limit = max(FAST_FLOOR, FAST_MARGIN * max(_error(rounded[name], truth[name]) for name in truth))
-    rows = []
-    for precision, limit in (("exact", EXACT_LIMIT), ("fast", fast_limit)):
-        errors = {name: _error(value, truth[name]) for name, value in results(model, precision).items()}
-        passed = all(error <= limit for error in errors.values())
-        rows.append(
-            {"family": family, "weights": weights, "precision": precision, **errors, "limit": limit, "passed": passed}
-        )
-    return rows
+    def errors(model: rj.Model) -> dict[str, float]:
+        return {name: _error(value, truth[name]) for name, value in results(model).items()}
+
+    truth = results(reference)
+    fast_limit = max(FAST_FLOOR, FAST_MARGIN * max(errors(reference.with_options(precision="fast")).values()))
+    cases = [(model.with_options(precision="exact"), EXACT_LIMIT), (model, fast_limit)]
+    cases += [(model.with_options(kernels="xla"), fast_limit)] if thorough else []
+    return [_row(family, weights, model, errors(model), limit) for model, limit in cases]
 
 
-def check(device: jax.Device, sizes: Sizes) -> Iterator[dict[str, Any]]:
+def compare_generations(device: str, sizes: Sizes, family: str, precision: Any) -> list[dict[str, Any]]:
+    """The log-probabilities that `generate` reports, against the reference's for the same tokens."""
+    reference, model = _models(device, sizes, family, "Q4_K_M")
+    model, prompts = model.with_options(precision=precision), np.random.default_rng(0).integers(0, 5, (3, _PROMPT))
+
+    def error(**options: Any) -> float:
+        result = rj.generate(model, prompts.tolist(), max_new_tokens=_NEW_TOKENS, eos=(), **options)
+        scores = rj.score(reference, np.hstack([prompts, result.tokens]))
+        return _error(result.logprobs, scores[:, _PROMPT - 1 :])
+
+    sampler = rj.Sampler(temperature=0.8, top_k=200, top_p=0.5)
+    errors = {"sampled": error(sampler=sampler, key=jax.random.key(0), slots=2), "drafted": error(draft="lookup")}
+    return [_row(family, "Q4_K_M", model, errors, EXACT_LIMIT if precision == "exact" else FAST_LOGPROBS)]
+
+
+def check(device: str, sizes: Sizes) -> Iterator[dict[str, Any]]:
     """Relative errors from the exact reference. Nearly all the time goes on compiling, so cases run side by side."""
-    with ThreadPoolExecutor() as pool:
-        for rows in pool.map(lambda case: _compare(device, sizes, *case), sizes.parity):
-            yield from rows
+    with ProcessPoolExecutor(max(1, (os.cpu_count() or 1) * 3 // 4), multiprocessing.get_context("spawn")) as pool:
+        futures = [pool.submit(compare_generations, device, sizes, *case) for case in sizes.generating]
+        futures += [pool.submit(compare_logits, device, sizes, *case) for case in sizes.parity]
+        for future in as_completed(futures):
+            yield from future.result()

@@ -9,28 +9,27 @@ import multiprocessing
 import statistics
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor, wait
+from concurrent.futures import Future, ProcessPoolExecutor
 from typing import Any
 
-from benchmarks.gpu_check.sizes import Sizes
+from benchmarks.gpu_check.sizes import Run, Sizes
 from realizar_jax.loading.presets import PRESETS
 
 
-def start(platform: str, sizes: Sizes) -> Iterator[dict[str, Any]]:
-    """Begin to compile. The timings are taken when the result is read, once all the models are ready."""
+def start(platform: str, sizes: Sizes) -> tuple[list[Future[Any]], Iterator[dict[str, Any]]]:
+    """Begin to compile. The timings are taken when the rows are read, which must wait for the futures."""
     context, device = multiprocessing.get_context("spawn"), "cpu" if platform == "cpu" else "cuda"
-    pools = {preset: ProcessPoolExecutor(1, context) for preset, _ in sizes.models}
-    warm_ups = [pool.submit(_measure, preset, device, sizes) for preset, pool in pools.items()]
+    pools = {run.model: ProcessPoolExecutor(1, context) for run in sizes.compared}
+    warm_ups = [pools[run.model].submit(_measure, run, device, sizes) for run in sizes.compared]
 
     def rows() -> Iterator[dict[str, Any]]:
         with contextlib.ExitStack() as stack:
             for pool in pools.values():
                 stack.enter_context(pool)
-            wait(warm_ups)
-            for preset, pool in pools.items():
-                yield pool.submit(_measure, preset, device, sizes).result()
+            for run in sizes.compared:
+                yield pools[run.model].submit(_measure, run, device, sizes).result()
 
-    return rows()
+    return warm_ups, rows()
 
 
 @functools.cache
@@ -49,6 +48,7 @@ def _model(preset: str, device: str) -> Any:
         num_key_value_heads=ours.kv_heads,
         head_dim=ours.head_size,
         max_position_embeddings=ours.context_length,
+        partial_rotary_factor=2 * ours.rope_pairs / ours.head_size,
         tie_word_embeddings=ours.tied_embeddings,
         eos_token_id=None,
     )
@@ -56,11 +56,11 @@ def _model(preset: str, device: str) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def _measure(preset: str, device: str, sizes: Sizes) -> dict[str, Any]:
+def _measure(run: Run, device: str, sizes: Sizes) -> dict[str, Any]:
     import torch
     import transformers
 
-    model, (batch, prompt) = _model(preset, device), sizes.prompts[0]
+    model, batch, prompt = _model(run.model, device), run.batch, run.prompt
     tokens = torch.randint(model.config.vocab_size, (batch, prompt), device=device)
 
     def clock() -> float:
@@ -88,7 +88,7 @@ def _measure(preset: str, device: str, sizes: Sizes) -> dict[str, Any]:
 
     prefill_rates, decode_rates = zip(*(rates() for _ in range(min(sizes.repeats, 3))), strict=True)
     return {
-        "model": preset,
+        "model": run.model,
         "batch": batch,
         "prompt": prompt,
         "prefill_rate": statistics.median(prefill_rates),

@@ -2,10 +2,12 @@
 
 import itertools
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from benchmarks.shapes import FAMILIES, shortened
 from realizar_jax import Config
 from realizar_jax.loading.presets import PRESETS
+from realizar_jax.ops.options import Kernels
 from realizar_jax.weights.formats import FORMATS
 
 
@@ -17,45 +19,65 @@ def _small(preset: str) -> Config:
     return replace(config, layer_kinds=kinds, experts=min(config.experts, 12), window=config.window and 16, **narrow)
 
 
+class Run(NamedTuple):
+    """A timed generation."""
+
+    model: str
+    weights: str
+    batch: int = 1
+    prompt: int = 128
+    kernels: Kernels = "auto"
+    sampled: bool = False
+
+
 @dataclass(frozen=True)
 class Sizes:
     families: dict[str, Config]
     parity: tuple[tuple[str, str], ...]
-    """Family and weights. Q4_K_M is also checked under grad and vmap."""
+    """Family and weights. Q4_K_M is also checked without our kernels, and under grad and vmap."""
+    generating: tuple[tuple[str, str], ...]
+    """The family and precision of each generation that is checked."""
     kernel_types: tuple[str, ...]
     kernel_width: int
     streamed_bytes: int
     """What a timed pass reads: many times the card's L2 cache."""
-    models: tuple[tuple[str, str], ...]
-    """Preset and weights."""
-    prompts: tuple[tuple[int, int], ...]
-    """Batch and prompt length. transformers runs the first."""
+    compared: tuple[Run, ...]
+    """transformers runs these too."""
+    others: tuple[Run, ...]
     new_tokens: int
     repeats: int
 
 
+_MODELS = (("llama-3.2-1b", "BF16"), ("qwen2.5-1.5b", "Q4_K_M"), ("phi-2", "Q4_K_M"), ("llama-2-7b", "Q4_0"))
 FULL = Sizes(
     families={family: _small(preset) for family, (preset, _) in FAMILIES.items()},
     parity=(
         *((family, "Q4_K_M") for family in FAMILIES),
         *zip(itertools.cycle(("llama", "qwen2", "qwen3")), FORMATS),
     ),
-    kernel_types=("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K", "BF16", "F16"),
+    generating=tuple(itertools.product(("llama", "qwen3_5_moe_text"), ("exact", "fast"))),
+    kernel_types=("Q4_0", "Q8_0", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "BF16", "F16"),
     kernel_width=8192,
     streamed_bytes=1 << 30,
-    models=(("llama-3.2-1b", "BF16"), ("qwen2.5-1.5b", "Q4_K_M"), ("llama-2-7b", "Q4_0")),
-    prompts=((1, 128), (1, 512), (8, 128), (32, 128)),
+    compared=tuple(Run(*model, batch) for model in _MODELS for batch in (1, 8, 32)),
+    others=(
+        Run("llama-2-7b", "Q4_0", prompt=2048),
+        Run("llama-2-7b", "Q4_0", kernels="xla"),
+        Run("qwen2.5-1.5b", "Q4_K_M", sampled=True),
+        Run("qwen3.5-4b", "Q4_K_M"),
+    ),
     new_tokens=129,
     repeats=5,
 )
 TOY = Sizes(
     families={"llama": replace(PRESETS["tiny"], layers=1, width=32, ffn_width=32)},
     parity=(("llama", "Q4_K_M"),),
+    generating=(("llama", "exact"),),
     kernel_types=("Q8_0",),
     kernel_width=256,
     streamed_bytes=1 << 17,
-    models=(("tiny", "Q8_0"),),
-    prompts=((2, 8),),
+    compared=(Run("tiny", "Q8_0", 2, 8),),
+    others=(Run("tiny", "Q8_0", 2, 8, sampled=True),),
     new_tokens=4,
     repeats=1,
 )

@@ -1,11 +1,11 @@
 """Our own timings: the card's memory, the matrix products, and whole generations."""
 
 import functools
-import itertools
+import operator
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import realizar_jax as rj
-from benchmarks.gpu_check.sizes import Sizes
+from benchmarks.gpu_check.sizes import Run, Sizes
 from realizar_jax.ops import Options, Project, project
 from realizar_jax.placement.upload import Uploader
 from realizar_jax.weights.formats import FORMATS
@@ -55,42 +55,38 @@ def kernels(device: jax.Device, sizes: Sizes) -> Iterator[dict[str, Any]]:
         weight = Uploader(device).put(name, shape, random_matrix(FORMATS[name], shape, rng))
         weights = [jax.tree.map(jnp.copy, weight) for _ in range(-(-sizes.streamed_bytes // weight.nbytes))]
         calls = {}
-        for precision, tokens in (("fast", 1), ("fast", 8), ("exact", 1)):
+        for kind, tokens in (("auto", 1), ("auto", 8), ("xla", 1)):
             x = jax.device_put(rng.standard_normal((tokens, 1, shape[1]), np.float32), device)
-            calls[f"{precision}_{tokens}_gb_per_second"] = functools.partial(_chain, x, weights, Options(precision))
-        _warm_up(list(calls.values()))
+            calls[f"{kind}_{tokens}_gb_per_second"] = functools.partial(_chain, x, weights, Options(kernels=kind))
+        with ThreadPoolExecutor() as pool:
+            jax.block_until_ready(list(pool.map(operator.call, calls.values())))
         gigabytes = len(weights) * weight.nbytes / 1e9
         yield {"type": name} | {title: gigabytes / _seconds(call, sizes.repeats) for title, call in calls.items()}
 
 
-def generation(device: jax.Device, sizes: Sizes) -> Iterator[dict[str, Any]]:
-    """Greedy `generate`, by its own `stats`."""
-    with ThreadPoolExecutor() as pool:
-        models = list(pool.map(lambda case: rj.random_model(case[0], weights=case[1], device=device), sizes.models))
+def start_generation(device: jax.Device, sizes: Sizes) -> tuple[list[Future[Any]], Iterator[dict[str, Any]]]:
+    """Begin to compile. When the rows are read, which must wait for the futures, `generate` is timed by its `stats`."""
+    runs, pool = sizes.compared + sizes.others, ThreadPoolExecutor()
+    kinds = dict.fromkeys((run.model, run.weights) for run in runs)
+    models = {kind: pool.submit(rj.random_model, kind[0], weights=kind[1], device=device) for kind in kinds}
 
-    def run(model: rj.Model, shape: tuple[int, int]) -> rj.Stats:
-        prompts = np.random.default_rng(0).integers(0, model.config.vocab_size, shape)
-        return rj.generate(model, prompts, max_new_tokens=sizes.new_tokens, eos=()).stats
+    def generate(run: Run) -> rj.Stats:
+        model = models[run.model, run.weights].result().with_options(kernels=run.kernels)
+        prompts = np.random.default_rng(0).integers(0, model.config.vocab_size, (run.batch, run.prompt))
+        draw: Any = {"sampler": rj.Sampler(temperature=0.8, top_p=0.9), "key": jax.random.key(0)} if run.sampled else {}
+        return rj.generate(model, prompts, max_new_tokens=sizes.new_tokens, eos=(), **draw).stats
 
-    _warm_up([functools.partial(run, *case) for case in itertools.product(models, sizes.prompts)])
-    for (preset, weights), model in zip(sizes.models, models, strict=True):
+    def row(run: Run) -> dict[str, Any]:
+        model, found = models[run.model, run.weights].result(), [generate(run) for _ in range(sizes.repeats)]
         step_bytes = model.nbytes - (0 if model.head is None else model.embedding.nbytes)
-        for batch, prompt in sizes.prompts:
-            runs = [run(model, (batch, prompt)) for _ in range(sizes.repeats)]
-            decode_rate = statistics.median(stats.decode_rate for stats in runs)
-            yield {
-                "model": preset,
-                "weights": weights,
-                "batch": batch,
-                "prompt": prompt,
-                "prefill_rate": statistics.median(stats.prefill_rate for stats in runs),
-                "decode_rate": decode_rate,
-                "weights_gb_per_second": decode_rate / batch * step_bytes / 1e9,
-                "kernels": runs[0].kernels,
-            }
+        decode_rate = statistics.median(stats.decode_rate for stats in found)
+        return run._asdict() | {
+            "prefill_rate": statistics.median(stats.prefill_rate for stats in found),
+            "decode_rate": decode_rate,
+            "weights_gb_per_second": decode_rate / run.batch * step_bytes / 1e9,
+            "served_by": found[0].kernels,
+        }
 
-
-def _warm_up(calls: list[Callable[[], Any]]) -> None:
-    """Compile side by side."""
-    with ThreadPoolExecutor() as pool:
-        jax.block_until_ready(list(pool.map(lambda call: call(), calls)))
+    warm_ups = [pool.submit(generate, run) for run in runs]
+    pool.shutdown(wait=False)
+    return warm_ups, map(row, runs)

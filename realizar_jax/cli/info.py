@@ -11,15 +11,17 @@ import realizar_jax as rj
 from realizar_jax.cli import options
 from realizar_jax.cli.output import write, write_fields, write_json
 from realizar_jax.loading.describe import Description, TensorInfo
+from realizar_jax.placement.devices import describe_device, resolve_device
 
 
 def info(source: options.Source, override: options.Override = None, as_json: options.AsJson = False) -> None:
     """Describe a model without loading its weights, even one that cannot be run."""
     description = rj.describe(source, overrides=options.parse_overrides(override))
+    device = {"device": describe_device(resolve_device(None))}
     if as_json:
-        write_json(_as_report(description))
+        write_json(_as_report(description) | device)
         return
-    write_fields(summary(description))
+    write_fields(summary(description) | device)
     settings = _config_fields(description.config) if description.config else dict(_flat(description.settings))
     for fields in filter(None, (settings, _tensor_fields(description.tensors))):
         write("\n")

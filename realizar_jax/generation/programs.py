@@ -13,6 +13,13 @@ from realizar_jax.model.model import Model
 from realizar_jax.model.values import signature
 
 _UNSPLIT: Any = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_WHOLE_GRAPHS: Any = {
+    # XLA leaves loops out of its CUDA graphs, and the host would then be asked after each round of a draw.
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,WHILE",
+    "xla_gpu_graph_min_graph_size": 1,
+    # This has the host work out the offsets of a scan's slices, which keeps the scan out of the graph.
+    "xla_disable_hlo_passes": "dynamic-slice-annotator",
+}
 _of_models = weakref.WeakKeyDictionary[Model, Hashable]()
 
 
@@ -40,7 +47,8 @@ class Programs:
             shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), args)
             donated = inspect.signature(function).parameters.keys() & {"cache", "state"}
             jitted = jax.jit(function, static_argnames=tuple(static), donate_argnames=tuple(donated))
-            slot.append(with_jit(jitted.lower, *shapes, **static).compile(_UNSPLIT if slight else None))
+            options = _WHOLE_GRAPHS if self._device.platform == "gpu" else _UNSPLIT if slight else None
+            slot.append(with_jit(jitted.lower, *shapes, **static).compile(options))
             self.compile_seconds += time.perf_counter() - start
             self.compilations += 1
         return slot[0]

@@ -19,7 +19,7 @@ from realizar_jax.model.editing import Edit, Edits, as_edits
 from realizar_jax.model.layers import Attention, Delta, Experts, Layer, Mlp
 from realizar_jax.model.summary import model_html, weight_rows
 from realizar_jax.model.values import signature
-from realizar_jax.ops.backends import AttentionKind, backend
+from realizar_jax.ops.backends import AttentionKind, DeltaKind, backend
 from realizar_jax.ops.options import Kernels, Options, Precision
 from realizar_jax.weights.packed import PackedArray, Weight, format_of, static, unwrapped
 
@@ -120,7 +120,8 @@ class Model:
             kind = AttentionKind(config.head_size, dtype, pairs, self.options)
             served["attention"].add((kernels and kernels.attention_kernel(kind)) or "reference")
         if any(layer.delta for layer in self.layers):
-            kernel = kernels and kernels.delta_kernel(config.delta_key_size, config.delta_value_size)
+            sizes = config.delta_key_size, config.delta_value_size, config.delta_value_heads // config.delta_key_heads
+            kernel = kernels and kernels.delta_kernel(DeltaKind(*sizes, self.options))
             served["delta"].add(kernel or "reference")
         return {operation: ", ".join(sorted(names)) for operation, names in sorted(served.items())}
 

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, BFloat16, Bool, Float32, Int32, Shaped
 
@@ -209,11 +210,13 @@ def with_tokens_stored(call: Attend) -> Attend:
     if call.key_scales is not None:
         codes, scales = zip(*map(storage.to_bytes, new), strict=True)
         new = codes + scales
-    rows = jnp.arange(len(call.slots))[:, None]
+    # With an index for each head, a GPU stores a single token in one kernel and not three.
+    rows, _, heads = np.ogrid[tuple(map(slice, k.shape[:3]))]
     places = storage.place_of(call.slots, call.keys.shape[2], call.sinks) if call.ring else call.slots
 
     def store(cache: jax.Array, new: jax.Array) -> jax.Array:
-        return cache.at[rows, :, places].set(new.astype(cache.dtype), mode="drop", wrap_negative_indices=False)
+        chosen = cache.at[rows, heads, places[..., None]]
+        return chosen.set(new.astype(cache.dtype), mode="drop", unique_indices=True, wrap_negative_indices=False)
 
     return call.with_cache(tuple(map(store, call.cache, new)))
 

@@ -21,6 +21,14 @@ class AttentionKind(NamedTuple):
     options: Options
 
 
+class DeltaKind(NamedTuple):
+    key_size: int
+    value_size: int
+    sharing: int
+    """How many value heads have the same query and key."""
+    options: Options
+
+
 class Backend(Protocol):
     """A module with a function for each operation. Each falls back on the definition for what it cannot serve.
 
@@ -41,7 +49,7 @@ class Backend(Protocol):
 
     def attention_kernel(self, kind: AttentionKind) -> str | None: ...
 
-    def delta_kernel(self, key_size: int, value_size: int) -> str | None: ...
+    def delta_kernel(self, kind: DeltaKind) -> str | None: ...
 
 
 def backend(platform: str | None, options: Options) -> Backend | None:

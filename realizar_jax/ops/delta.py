@@ -5,9 +5,11 @@ from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float32
 
 from realizar_jax.errors import InputError
+from realizar_jax.ops.backends import DeltaKind
 from realizar_jax.ops.norm import rms_norm
 from realizar_jax.ops.operation import Arrays, Operation, conform
 from realizar_jax.ops.options import EXACT_REFERENCE, Options
@@ -55,6 +57,11 @@ class Recur:
     def key_heads(self) -> int:
         heads, key_size, value_size = self.state.shape[-3:]
         return (self.conv.shape[0] - heads * value_size) // (2 * key_size)
+
+    @property
+    def kind(self) -> DeltaKind:
+        heads, key_size, value_size = self.state.shape[-3:]
+        return DeltaKind(key_size, value_size, heads // self.key_heads, self.options)
 
     def checked(self) -> Self:
         (batch, tokens), (heads, key_size, value_size) = self.real.shape, self.state.shape[-3:]
@@ -104,7 +111,7 @@ def recur_in_chunks(call: Recur) -> Arrays:
     log_decay = call.decay * jax.nn.softplus(alpha + call.dt_bias)
     inputs: Arrays = (unit_heads(q) * key_size**-0.5, unit_heads(k), v.reshape(call.gate.shape))
     inputs += (jax.nn.sigmoid(beta)[..., None], log_decay[..., None])
-    state, outputs = jax.lax.scan(_chunk, call.state, tuple(map(in_chunks, inputs)))
+    state, outputs = _through_chunks(call.state, *map(in_chunks, inputs))
     mixed = jax.lax.collapse(outputs.transpose(1, 0, 3, 2, 4), 1, 3)[:, :tokens]
     gated = rms_norm(mixed, call.norm, call.epsilon) * jax.nn.silu(gate)
     return jnp.where(call.real[..., None, None], gated, 0), recent, state
@@ -122,23 +129,41 @@ def _convolve(call: Recur) -> tuple[jax.Array, jax.Array]:
     return in_place, jnp.take_along_axis(history, last[..., None], 1)
 
 
-def _chunk(state: jax.Array, inputs: Arrays) -> tuple[jax.Array, jax.Array]:
-    q, k, v, beta, log_decay = inputs
-    size = q.shape[-2]
-    earlier = jnp.tri(size, k=-1, dtype=bool)
+def _product(left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.matmul(left, right, precision="highest")
 
-    def product(left: jax.Array, right: jax.Array) -> jax.Array:
-        return jnp.matmul(left, right, precision="highest")
 
+def _through_chunks(
+    state: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, beta: jax.Array, log_decay: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    earlier = jnp.tri(q.shape[-2], k=-1, dtype=bool)
     # Summed for each pair of tokens. A difference of running sums would lose small decays beside large ones.
     between = jnp.tril(jnp.exp(jnp.cumsum(jnp.where(earlier, log_decay, 0), -2)))
     since_start = jnp.exp(jnp.cumsum(log_decay, -2))
-    writes = beta * (v - since_start * product(k, state))
-    if size > 1:  # Each write also corrects what the earlier ones wrote.
-        overlap = jnp.where(earlier, beta * between * product(k, k.mT), 0)
-        writes = jax.lax.linalg.triangular_solve(overlap, writes, left_side=True, lower=True, unit_diagonal=True)
-    outputs = since_start * product(q, state) + product(between * product(q, k.mT), writes)
-    return since_start[..., -1:, :] * state + product(k.mT * between[..., -1:, :], writes), outputs
+    # Each write also corrects what the earlier ones wrote.
+    corrections = _unit_triangle_inverse(beta * between * _product(k, k.mT))
+
+    def chunk(state: jax.Array, inputs: Arrays) -> tuple[jax.Array, jax.Array]:
+        q, k, v, beta, since_start, corrections, reads, until_end = inputs
+        writes = _product(corrections, beta * (v - since_start * _product(k, state)))
+        outputs = since_start * _product(q, state) + _product(reads, writes)
+        return since_start[..., -1:, :] * state + _product(k.mT * until_end, writes), outputs
+
+    reads = between * _product(q, k.mT)
+    return jax.lax.scan(chunk, state, (q, k, v, beta, since_start, corrections, reads, between[..., -1:, :]))
+
+
+def _unit_triangle_inverse(below: Float32[Array, "... size size"]) -> jax.Array:
+    """Of a matrix with ones on its diagonal and these values below it, by doubling the blocks along the diagonal.
+
+    A library's solver would not be part of a CUDA graph.
+    """
+    row, column = np.indices(below.shape[-2:])
+    inverse = jnp.broadcast_to(jnp.eye(len(row), dtype=jnp.float32), below.shape)
+    for level in range((len(row) - 1).bit_length()):
+        joining = jnp.where((row > column) & ((row ^ column) >> level == 1), below, 0)
+        inverse -= _product(_product(inverse, joining), inverse) if level else joining
+    return inverse
 
 
 recur = Operation[Recur]("recur", recur_in_chunks)

@@ -15,6 +15,10 @@ _SLAB_BYTES = 64 << 20
 _ALIGNMENT = 64
 
 
+def takes_panels(device: jax.Device) -> bool:
+    return device.platform == "cpu"
+
+
 class Uploader:
     """Use one for all of a model's tensors: on the CPU they share slabs, so that small ones get huge pages too."""
 
@@ -27,7 +31,7 @@ class Uploader:
         format = FORMATS[type_name]
         if len(shape) == 1 and isinstance(format, BlockFormat):
             return as_float32(self.put(type_name, (1, *shape), raw))[0]
-        on_cpu = self._device.platform == "cpu"
+        on_cpu = takes_panels(self._device)
         if isinstance(format, BlockFormat) and not on_cpu:
             return self._planes(format, shape, raw)
         if isinstance(format, BlockFormat) or (len(shape) > 1 and shape[-1] % COLUMN_MULTIPLE == 0 and on_cpu):

@@ -110,17 +110,12 @@ def as_float32(weight: Weight) -> jax.Array:
 def tied_to(weight: Weight, x: jax.Array) -> Weight:
     """The same weight, but XLA cannot unpack it before `x` is known.
 
-    It would otherwise unpack every layer ahead of a decode loop, and hold them all.
+    It would otherwise unpack every layer ahead of a decode loop, and hold them all. On a CPU no barrier stops that.
     """
     if not isinstance(weight, PackedArray):
         return weight
-
-    def by_choice() -> Weight:
-        """On a CPU no barrier lasts long enough. A GPU would copy the weight for this."""
-        never = (x[..., :1] > jnp.inf).any()
-        return jax.tree.map(lambda data: jnp.where(never, jnp.zeros_like(data), data), weight)
-
-    return jax.lax.platform_dependent(cuda=lambda: jax.lax.optimization_barrier((weight, x))[0], default=by_choice)
+    never = (x[..., :1] > jnp.inf).any()
+    return jax.tree.map(lambda data: jnp.where(never, jnp.zeros_like(data), data), weight)
 
 
 def take_rows(weight: Weight, rows: Int32[Array, " count"]) -> jax.Array:

@@ -131,6 +131,11 @@ class PlaneBlock(ArrayBlock):
     def groups(self) -> np.ndarray:
         return self.columns % self.format.block // self.format.group
 
+    def once_a_group(self, values: jax.Array) -> jax.Array:
+        """Without the places that repeat another's group. It broadcasts back."""
+        changes = [np.diff(self.columns // self.format.group, axis=axis).any() for axis in range(len(_PLACES))]
+        return values[..., *(slice(None if changing else 1) for changing in changes)]
+
     def codes(self) -> UInt32[Array, "rows chunks *places"]:
         """One in each byte."""
         return self.format.codes.four(self, self.columns % self.format.block)

@@ -1,8 +1,10 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import pytest
 
+import realizar_jax as rj
 from benchmarks.gpu_check import parity
 from benchmarks.gpu_check.__main__ import PARTS, main
 from benchmarks.gpu_check.sizes import FULL
@@ -23,7 +25,7 @@ def test_every_part_runs_at_toy_size(tmp_path):
     assert status == 0
     assert {row["part"] for row in rows} == {"machine", *PARTS}
     rates = [value for row in rows for name, value in row.items() if name.endswith(("_rate", "_per_second"))]
-    assert len(rates) == 9
+    assert len(rates) == 12
     assert all(rate > 0 for rate in rates)
 
 
@@ -35,10 +37,12 @@ def test_a_wrong_result_fails_the_check(tmp_path, monkeypatch, capsys):
         return results | {"decode": results["decode"] * (1.1 if model.options.kernels == "auto" else 1)}
 
     monkeypatch.setattr(parity, "_logits", wrong_decode)
+    monkeypatch.setattr(rj, "score", lambda *arguments, right=rj.score, **options: right(*arguments, **options) + 0.1)
+    monkeypatch.setattr(parity, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     status, rows = run_toy(tmp_path, "--parts", "parity")
     assert status == 1
-    assert [row["passed"] for row in rows[1:]] == [False, False]
-    assert "2 parity checks failed" in capsys.readouterr().err
+    assert [row["kernels"] for row in rows[1:] if row["passed"]] == ["xla"]
+    assert "3 parity checks failed" in capsys.readouterr().err
 
 
 def test_the_full_check_covers_every_family_and_type():

@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from realizar_jax.ops.attention import Attend, attend_unfused
 from realizar_jax.ops.attention_back import Mix, attend_back_unfused
-from realizar_jax.ops.backends import AttentionKind
+from realizar_jax.ops.backends import AttentionKind, DeltaKind
 from realizar_jax.ops.cpu.attention import HEAD_SIZES, attend_blocks
 from realizar_jax.ops.cpu.attention_back import attend_back_blocks
 from realizar_jax.ops.cpu.delta import STATE_SIZES, recur_by_token
@@ -41,14 +41,14 @@ def attention_kernel(kind: AttentionKind) -> str | None:
     return isa.name if isa and kind.head_size in HEAD_SIZES else None
 
 
-def delta_kernel(key_size: int, value_size: int) -> str | None:
+def delta_kernel(kind: DeltaKind) -> str | None:
     isa = instruction_set()
-    return isa.name if isa and key_size in STATE_SIZES and value_size in STATE_SIZES else None
+    return isa.name if isa and kind.key_size in STATE_SIZES and kind.value_size in STATE_SIZES else None
 
 
 def takes_mapped_axes(call: Attend | Recur) -> bool:
     if isinstance(call, Recur):
-        return delta_kernel(*call.state.shape[-2:]) is not None
+        return delta_kernel(call.kind) is not None
     return instruction_set() is not None and call.q.shape[-1] in HEAD_SIZES
 
 
@@ -93,7 +93,7 @@ def attend_back(call: Mix) -> Arrays:
 
 def recur(call: Recur) -> Arrays:
     isa = instruction_set()
-    if isa and delta_kernel(*call.state.shape[-2:]):
+    if isa and delta_kernel(call.kind):
         return recur_by_token(call, isa)
     return recur_in_chunks(call)
 

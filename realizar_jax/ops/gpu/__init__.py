@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from realizar_jax.ops.attention import Attend
-from realizar_jax.ops.backends import AttentionKind
+from realizar_jax.ops.backends import AttentionKind, DeltaKind
 from realizar_jax.ops.delta import Recur, recur_in_chunks
 from realizar_jax.ops.gpu import attention as xla_attention
 from realizar_jax.ops.gpu import experts, fused
@@ -15,9 +15,6 @@ from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.options import Options
 from realizar_jax.ops.projection import Project, normed, project_apart
 from realizar_jax.weights.packed import Weight
-
-_MOST_KERNEL_TOKENS = 32
-_MOST_KERNEL_TOKENS_AN_EXPERT = 8  # Each of these reads its expert again.
 
 
 @functools.cache
@@ -31,11 +28,10 @@ def _may_use_kernels(options: Options) -> bool:
 
 
 def matmul_kernel(weight: Weight, options: Options, tokens: int = 1) -> str:
-    most = _MOST_KERNEL_TOKENS if len(weight.shape) == 2 else _MOST_KERNEL_TOKENS_AN_EXPERT * weight.shape[0]
-    if _may_use_kernels(options) and tokens <= most and options.precision == "fast":
+    if _may_use_kernels(options) and options.precision == "fast":
         from realizar_jax.ops.gpu.hopper import projection
 
-        if projection.reads(weight):
+        if projection.reads(weight, tokens):
             return "hopper"
     return "xla"
 
@@ -49,8 +45,13 @@ def attention_kernel(kind: AttentionKind) -> str:
     return "xla"
 
 
-def delta_kernel(key_size: int, value_size: int) -> str | None:
-    return None
+def delta_kernel(kind: DeltaKind) -> str:
+    if _may_use_kernels(kind.options) and kind.options.precision == "fast":
+        from realizar_jax.ops.gpu.hopper import delta
+
+        if delta.serves(kind.key_size, kind.value_size, kind.sharing):
+            return "hopper"
+    return "xla"
 
 
 def takes_mapped_axes(call: Attend | Recur) -> bool:
@@ -58,6 +59,10 @@ def takes_mapped_axes(call: Attend | Recur) -> bool:
 
 
 def recur(call: Recur) -> Arrays:
+    if call.real.shape[1] == 1 and delta_kernel(call.kind) == "hopper":
+        from realizar_jax.ops.gpu.hopper import delta
+
+        return delta.recur(call)
     return recur_in_chunks(call)
 
 

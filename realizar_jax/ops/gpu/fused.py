@@ -10,21 +10,18 @@ import numpy as np
 from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.options import Options
 from realizar_jax.weights.codes import EACH_BYTE
-from realizar_jax.weights.packed import Weight, as_float32, format_of, tied_to
+from realizar_jax.weights.packed import Weight, as_float32, format_of
 from realizar_jax.weights.planes import PlaneArray, PlaneBlock
 
-FEW_TOKENS = 8
-"""Up to this many meet each weight as it is unpacked. More meet an unpacked matrix, on tensor cores."""
-
-
-total = functools.partial(functools.reduce, operator.add)
+_FEW_TOKENS = 8
+"""Up to this many meet each weight as it is unpacked, unless it comes from a table: XLA stores those for a second."""
+_total = functools.partial(functools.reduce, operator.add)
 
 
 def matmul(x: jax.Array, weight: Weight, options: Options) -> jax.Array:
     """Never rounds to 8 bits, which would only cost time here and lose more than bfloat16 products do."""
     tokens = x.reshape(-1, x.shape[-1])
-    weight = tied_to(weight, tokens)
-    if isinstance(weight, PlaneArray) and len(tokens) <= FEW_TOKENS:
+    if isinstance(weight, PlaneArray) and len(tokens) <= (1 if weight.block.format.levels else _FEW_TOKENS):
         products = _unpack_and_sum(weight.block.deal(tokens), weight.block)
     elif len(tokens) == 1:
         products = (as_float32(weight) * tokens).sum(-1)
@@ -45,17 +42,18 @@ def _unpack_and_sum(dealt: jax.Array, block: PlaneBlock) -> jax.Array:
         levels = [(words & np.uint32(0xFF << 8 * byte)).astype(jnp.float32) for byte in range(4)]
         shrink = np.float32(256) ** -np.arange(4, dtype=np.float32)
     scale = format.scale(block, block.groups)
-    offset = scale * zero if zero else None
-    if format.has_minimum:
-        offset = format.minimum(block, block.groups)
-    # Stored once, or each row would work them out again.
+    minimum = format.minimum(block, block.groups) if format.has_minimum else None
+    if len(dealt) > 1:  # XLA then stores these.
+        scale, minimum = jax.tree.map(block.once_a_group, (scale, minimum))
+    # Stored once, or each row would work them out again. The fifth is what a zero or a minimum takes off.
     four = jnp.unstack(dealt, axis=1)
-    columns = jnp.stack([*map(operator.mul, four, shrink), total(four)], 1)
+    columns = jnp.stack([*map(operator.mul, four, shrink), _total(four) * (zero or 1)], 1)
     columns = jax.lax.optimization_barrier(columns.ravel()).reshape(columns.shape)
 
     def terms(token: jax.Array) -> jax.Array:
-        products = scale * total(map(operator.mul, levels, token[:4]))
-        return jax.lax.collapse(products if offset is None else products - offset * token[4], 1)
+        products = _total(map(operator.mul, levels, token[:4]))
+        products = scale * (products - token[4] if zero else products)
+        return jax.lax.collapse(products if minimum is None else products - minimum * token[4], 1)
 
     def add_each(left: Arrays, right: Arrays) -> Arrays:
         return tuple(map(operator.add, left, right))
@@ -66,6 +64,8 @@ def _unpack_and_sum(dealt: jax.Array, block: PlaneBlock) -> jax.Array:
 def _on_tensor_cores(tokens: jax.Array, weight: Weight, options: Options) -> jax.Array:
     dtype = jnp.float32 if options.rounding(format_of(weight)) == "float32" else jnp.bfloat16
     if isinstance(weight, PlaneArray):
+        # Ties the unpacking to its input, or XLA may unpack many layers early and hold them all.
+        tokens, weight = jax.lax.optimization_barrier((tokens, weight))
         # Rounded before they are stacked, so that one thread writes all four from the same word.
         tokens, matrix = weight.block.deal(tokens), jnp.stack([x.astype(dtype) for x in weight.block.dealt_values()], 1)
     else:

@@ -54,5 +54,5 @@ def test_the_cache_is_updated_in_place_only_if_donated():
 
 def test_other_sizes_are_left_to_the_definition():
     call = recurrence([[True]], 1, 1, 16, 24)
-    assert cpu.delta_kernel(16, 24) is None
+    assert cpu.delta_kernel(call.kind) is None
     assert_follows_the_rule(jax.jit(cpu.recur)(call), call)

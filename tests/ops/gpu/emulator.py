@@ -80,6 +80,7 @@ class EmulatedThread:
     divide = elementwise(np.divide, "f4", "f4")
     rsqrt = elementwise(lambda x: 1 / np.sqrt(x), "f4")
     exp2 = elementwise(np.exp2, "f4")
+    log2 = elementwise(np.log2, "f4")
     minimum = elementwise(np.minimum, "u4", "u4")
     multiply_wide = elementwise(lambda a, b: a.astype("u8") * b, "u4", "u4")
     signed_to_float = elementwise(lambda x: x.astype("f4"), "i4")

@@ -8,12 +8,14 @@ import pytest
 
 from realizar_jax.ops import gpu
 from realizar_jax.ops.attention import attend_unfused
+from realizar_jax.ops.delta import recur_in_chunks
 from realizar_jax.ops.gpu.hopper import attention as hopper_attention
+from realizar_jax.ops.gpu.hopper import delta as hopper_delta
 from realizar_jax.ops.gpu.hopper import projection as hopper_projection
 from realizar_jax.ops.gpu.hopper import thread
 from realizar_jax.ops.projection import project_unfused
 from realizar_jax.weights.formats import FORMATS, LinearFormat
-from tests.ops.calls import attention, normal, projection, relative_error, routed
+from tests.ops.calls import attention, normal, projection, recurrence, relative_error, routed
 from tests.ops.gpu import emulator
 from tests.ops.gpu.layouts import with_gpu_weights
 
@@ -51,6 +53,12 @@ def test_each_type_agrees_with_the_definition(name, shape):
     assert_projects(projection([name], [37], 9 * 256, shape))
 
 
+@pytest.mark.parametrize("name", ["F16", "F32"])
+@pytest.mark.parametrize(("columns", "tokens"), [(2304, 1), (576, 2)])
+def test_floats_that_round_nothing(name, columns, tokens):
+    assert_projects(projection([name], [37], columns, (tokens, 1), norm=True))
+
+
 @pytest.mark.parametrize(
     ("name", "columns", "shape"), [("Q5_0", 576, (2, 1)), ("Q8_0", 32, (3, 1)), ("BF16", 576, (2, 2))]
 )
@@ -71,7 +79,7 @@ def test_what_is_fused_around_the_product(types, rows, fused, shape):
     assert_projects(projection(types, rows, 512, shape, **fused))
 
 
-@pytest.mark.parametrize(("types", "gated"), [(["Q4_0", "Q8_0"], True), (["Q4_K", "F16"], False)])
+@pytest.mark.parametrize(("types", "gated"), [(["Q4_0", "Q8_0"], True), (["Q4_K", "F16"], True)])
 def test_weights_that_cannot_share_a_launch_still_get_their_kernels(monkeypatch, types, gated):
     """XLA does not round to 8 bits, so only the kernel agrees this closely."""
     monkeypatch.setattr(gpu, "has_kernels", lambda: True)
@@ -162,3 +170,13 @@ def test_attention_skips_padding_and_a_full_cache():
 def test_attention_with_scores_far_apart():
     call = attention([200], 1, 2, 1, 64, 256, dtype="float16")
     assert_attends(replace(call, q=call.q * 300))
+
+
+@pytest.mark.parametrize(
+    ("key_heads", "heads", "key_size", "value_size", "taps"),
+    [(2, 4, 128, 128, 4), (2, 6, 128, 64, 2), (3, 3, 64, 64, 4)],
+)
+def test_deltanet_agrees_with_the_definition(key_heads, heads, key_size, value_size, taps):
+    call = recurrence([[1], [0], [1]], key_heads, heads, key_size, value_size, taps=taps, steepest=20.0)
+    for actual, expected in zip(hopper_delta.recur(call), jax.jit(recur_in_chunks)(call), strict=True):
+        assert relative_error(actual, expected) < ROUNDING

@@ -14,13 +14,22 @@ from realizar_jax.ops import storage
 from realizar_jax.ops.attention import Attend
 from realizar_jax.ops.gpu.hopper import thread
 from realizar_jax.ops.gpu.hopper.thread import Grid, Register, Thread
-from realizar_jax.ops.gpu.hopper.warp import LOG2_E, MULTIPROCESSORS, dot, load_floats, sum_across, total
+from realizar_jax.ops.gpu.hopper.warp import (
+    LARGEST_CLUSTER,
+    LOG2_E,
+    MULTIPROCESSORS,
+    dot,
+    load_floats,
+    sigmoid,
+    sum_across,
+    total,
+    unpack_halves,
+)
 from realizar_jax.ops.operation import Arrays
 
 _THREADS = 256
 _SHARE = 8  # A thread's values of each head, which are 16 bytes of the cache.
 _KEYS_AT_ONCE = 4
-_LARGEST_CLUSTER = 8
 _NO_SCORE = -1e30
 
 
@@ -45,7 +54,7 @@ def attend(call: Attend) -> Arrays:
     batch, _, heads, size = call.q.shape
     teams, cluster = _THREADS // _team_size(size), 1
     while (
-        cluster < _LARGEST_CLUSTER
+        cluster < LARGEST_CLUSTER
         and 2 * cluster * batch * heads <= MULTIPROCESSORS
         and cluster * teams * _KEYS_AT_ONCE < call.keys.shape[2]
     ):
@@ -166,15 +175,12 @@ class _Head:
     def _capped(self, score: Register) -> Register:
         if (cap := self.call.cap) is None:
             return score
-        return self.t.divide(-2 * cap * LOG2_E, self.t.exp2(score * (2 * LOG2_E)) + 1.0) + cap * LOG2_E
+        return self.t.fma(sigmoid(self.t, score * 2.0), 2.0, -1.0) * (cap * LOG2_E)
 
     def _absorb(self, q: list[Register], state: _Softmax, tokens: list[Any]) -> _Softmax:
         """Each token is whether it counts, its key's words and its value's."""
         t = self.t
-
-        def floats(words: list[Register]) -> list[Register]:
-            return [t.unpack_float16(word, half) for word in words for half in (0, 1)]
-
+        floats = functools.partial(unpack_halves, t)
         scores = [
             t.select(counts, self._capped(sum_across(t, dot(t, q, floats(key)), self.team_size)), -float("inf"))
             for counts, key, _ in tokens

@@ -1,4 +1,4 @@
-"""How a warp multiplies one chunk of 16 rows by up to 8 tokens, on tensor cores.
+"""How a warp multiplies one chunk of 16 rows by up to 8 tokens, on tensor cores where they may be rounded.
 
 Thread `4 * row + part` of the warp holds a quarter of rows `row` and `row + 8`, and the same quarter of token `row`.
 It gets the results of those two rows for tokens `2 * part` and `2 * part + 1`.
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from realizar_jax.ops.gpu.hopper.thread import Register, Thread
-from realizar_jax.ops.gpu.hopper.warp import load_words, sum_across
+from realizar_jax.ops.gpu.hopper.warp import dot, load_floats, load_words, sum_across, unpack_halves
 from realizar_jax.ops.options import ACTIVATION_GROUP
 from realizar_jax.ops.projection import SMALLEST_GROUP_MAXIMUM
 from realizar_jax.weights.codes import Integers
@@ -28,18 +28,30 @@ def _load_activations(t: Thread, chunk: Register, size: int, tokens: int) -> lis
     return load_words(t, start, size // QUAD, stride=_QUAD_BYTES * tokens)
 
 
-@dataclass(frozen=True)
-class Bfloat16Product:
+class _DenseProduct:
     columns: int
-    tokens: int
+    item_bytes: int
 
     @property
     def chunk(self) -> int:
-        return 64 if self.columns % 128 else 128
+        return 64 if self.columns % 128 or self.item_bytes == 4 else 128
 
     @property
     def chunks(self) -> int:
         return self.columns // self.chunk
+
+    def fetch(self, t: Thread, row: Register, chunk: Register, where: Register) -> Words:
+        """This thread's share of a row's chunk."""
+        size = self.item_bytes * self.chunk
+        start = row + (chunk * size + t.index % QUAD * LOAD_BYTES)
+        return {"values": load_words(t, start, size // QUAD, stride=_QUAD_BYTES, where=where)}
+
+
+@dataclass(frozen=True)
+class Bfloat16Product(_DenseProduct):
+    columns: int
+    tokens: int
+    item_bytes = 2
 
     @property
     def shared_bytes(self) -> int:
@@ -53,11 +65,6 @@ class Bfloat16Product:
             t.store(address, words[:4])
             t.store(address + LOAD_BYTES, words[4:])
 
-    def fetch(self, t: Thread, row: Register, chunk: Register, where: Register) -> Words:
-        """This thread's share of a row's chunk."""
-        start = row + (chunk * (2 * self.chunk) + t.index % QUAD * LOAD_BYTES)
-        return {"values": load_words(t, start, 2 * self.chunk // QUAD, stride=_QUAD_BYTES, where=where)}
-
     def multiply(self, t: Thread, rows: list[Words], chunk: Register) -> list[list[Register]]:
         """For each of the two rows, the results of this thread's tokens."""
         x = _load_activations(t, chunk, 2 * self.chunk, self.tokens)
@@ -66,6 +73,39 @@ class Bfloat16Product:
             weights = [row["values"][word] for word in (first, first + 1) for row in rows]
             sums = t.mma(weights, x[first : first + 2], sums)
         return [sums[:2][: self.tokens], sums[2:][: self.tokens]]
+
+
+@dataclass(frozen=True)
+class FloatProduct(_DenseProduct):
+    """Float16 and float32 weights meet activations that are not rounded, so there is no use for tensor cores."""
+
+    item_bytes: int
+    columns: int
+    tokens: int
+    most_tokens = 2
+
+    @property
+    def shared_bytes(self) -> int:
+        return 4 * self.columns * self.tokens
+
+    def stage(self, t: Thread, token: Register, step: Register, values: list[Register], where: Register) -> None:
+        with t.when(where):
+            for first in range(0, STEP, 4):
+                t.store(t.shared + (token * self.columns + step * STEP + first) * 4, values[first : first + 4])
+
+    def multiply(self, t: Thread, rows: list[Words], chunk: Register) -> list[list[Register]]:
+        run = LOAD_BYTES // self.item_bytes
+        first = t.shared + (chunk * self.chunk + t.index % QUAD * run) * 4
+
+        def activations(token: int) -> list[Register]:
+            starts = range(token * self.columns, token * self.columns + self.chunk, QUAD * run)
+            return [x for start in starts for x in load_floats(t, first + 4 * start, run)]
+
+        def floats(words: list[Register]) -> list[Register]:
+            return list(map(t.from_bits, words)) if self.item_bytes == 4 else unpack_halves(t, words)
+
+        tokens = list(map(activations, range(self.tokens)))
+        return [[sum_across(t, dot(t, floats(row["values"]), x), QUAD) for x in tokens] for row in rows]
 
 
 @dataclass(frozen=True)
@@ -138,8 +178,8 @@ class BlockProduct:
             block = group * format.group // format.block
             for index, row in enumerate(chunks):
                 for token in range(tokens):
-                    dot = dots[2 * index + token]
-                    accumulate((index, token, "d", block), dot * row.factor(group), scales[token])
+                    product = dots[2 * index + token]
+                    accumulate((index, token, "d", block), product * row.factor(group), scales[token])
                     if format.has_minimum:
                         accumulate((index, token, "dmin", block), row.factor(groups + group), terms[token])
 
@@ -195,4 +235,4 @@ class _Chunk:
         return result
 
 
-Product = Bfloat16Product | BlockProduct
+Product = Bfloat16Product | FloatProduct | BlockProduct

@@ -7,24 +7,26 @@ its warps, and adds up their results. The norm's division is one number a token,
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 
 from realizar_jax.ops.gpu.hopper import thread
-from realizar_jax.ops.gpu.hopper.products import Bfloat16Product, BlockProduct, Product, Words
+from realizar_jax.ops.gpu.hopper.products import Bfloat16Product, BlockProduct, FloatProduct, Product, Words
 from realizar_jax.ops.gpu.hopper.thread import WARP, Grid, Register, Thread
-from realizar_jax.ops.gpu.hopper.warp import LOG2_E, MULTIPROCESSORS, dot, load_floats, sum_across, total
+from realizar_jax.ops.gpu.hopper.warp import MULTIPROCESSORS, dot, load_floats, sigmoid, sum_across, total
 from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.projection import Project
 from realizar_jax.weights.formats import LinearFormat
-from realizar_jax.weights.packed import Weight, format_of
+from realizar_jax.weights.packed import PackedArray, Weight, format_of
 from realizar_jax.weights.planes import QUAD, STEP, PlaneArray
 
 _TILE = 16
 _THREADS = 512
-_MOST_TOKENS = 8
+_MOST_TOKENS = 8  # For each block.
+_MOST_TOKENS_IN_ALL = 32
+_MOST_TOKENS_AN_EXPERT = 8  # On average. Each reads its expert again.
 _MOST_RESULTS = 4  # For each thread of a block.
 _SHARED_BYTES = 200 << 10
 _PREFETCH_BYTES = 48 << 10  # How far ahead of its warps each block keeps the L2 cache.
@@ -65,18 +67,24 @@ def _storage(weight: Any) -> jax.Array:
 
 def _job(weight: Any, matrices: tuple[int, ...], tokens: int, tiles: int) -> _Job:
     (rows, columns), storage = weight.shape[-2:], _storage(weight)
-    packed = isinstance(weight, PlaneArray)
-    product = BlockProduct(weight.format, columns, tokens) if packed else Bfloat16Product(columns, tokens)
+    product: Product
+    if isinstance(weight, PlaneArray):
+        product = BlockProduct(cast(LinearFormat, weight.format), columns, tokens)
+    elif weight.dtype == jnp.bfloat16:
+        product = Bfloat16Product(columns, tokens)
+    else:
+        product = FloatProduct(weight.dtype.itemsize, columns, tokens)
     return _Job(product, matrices, rows, storage.shape[-1] * storage.dtype.itemsize, tiles)
 
 
-def reads(weight: Weight) -> bool:
-    """Whether the kernel can multiply by this weight."""
-    if isinstance(weight, PlaneArray):
-        known = isinstance(weight.format, LinearFormat)
+def reads(weight: Weight, tokens: int) -> bool:
+    """Whether the kernel can multiply that many tokens by this weight, and does so faster than XLA."""
+    if isinstance(weight, PackedArray):
+        known, most = isinstance(weight, PlaneArray) and isinstance(weight.format, LinearFormat), _MOST_TOKENS_IN_ALL
     else:
-        known = getattr(weight, "dtype", None) == jnp.bfloat16 and weight.shape[-1] % 64 == 0
-    if not known:
+        known = weight.dtype in (jnp.bfloat16, jnp.float16, jnp.float32) and weight.shape[-1] % 64 == 0
+        most = _MOST_TOKENS_IN_ALL if weight.dtype == jnp.bfloat16 else FloatProduct.most_tokens
+    if not known or tokens > (most if len(weight.shape) == 2 else _MOST_TOKENS_AN_EXPERT * weight.shape[0]):
         return False
     job = _job(weight, (0, 1), 1, 1)
     return job.rows * job.row_bytes < 2**31 and job.shared_bytes <= _SHARED_BYTES
@@ -293,10 +301,7 @@ class _Block:
             t.store(output + (token * job.rows + row) * 4, [value])
 
     def _activate(self, x: Register) -> Register:
-        """Each activation is `x` times a sigmoid."""
         t = self.t
-        if self.call.activation is None:
-            return x
         if self.call.activation == "gelu_tanh":
-            return t.divide(x, t.exp2(x * t.fma(x * x, 0.044715, 1.0) * (-LOG2_E * math.sqrt(8 / math.pi))) + 1.0)
-        return t.divide(x, t.exp2(x * -LOG2_E) + 1.0)
+            return x * sigmoid(t, x * t.fma(x * x, 0.044715, 1.0) * math.sqrt(8 / math.pi))
+        return x * sigmoid(t, x) if self.call.activation else x

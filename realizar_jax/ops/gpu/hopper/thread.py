@@ -106,6 +106,7 @@ class Thread:
     divide = _instruction("div.full.f32", "f")
     rsqrt = _instruction("rsqrt.approx.ftz.f32", "f")
     exp2 = _instruction("ex2.approx.ftz.f32", "f")
+    log2 = _instruction("lg2.approx.ftz.f32", "f")
     minimum = _instruction("min.u32", "r")
     signed_to_float = _instruction("cvt.rn.f32.s32", "f")
     permute_bytes = _instruction("prmt.b32", "r")

@@ -9,6 +9,7 @@ from realizar_jax.ops.gpu.hopper.thread import Register, Thread
 
 MULTIPROCESSORS = 132
 """An H100's or H200's. Work is divided for this many; any other number is only slower."""
+LARGEST_CLUSTER = 8
 LOG2_E = 1.4426950408889634
 
 
@@ -23,11 +24,19 @@ def dot(t: Thread, left: list[Register], right: list[Register]) -> Register:
     return result
 
 
+def sigmoid(t: Thread, x: Register) -> Register:
+    return t.divide(1.0, t.exp2(x * -LOG2_E) + 1.0)
+
+
 def sum_across(t: Thread, value: Register, threads: int) -> Register:
     """Each run of `threads` neighbours, a power of two, gets the sum of its values."""
     for level in range(threads.bit_length() - 1):
         value = value + t.exchange(value, 1 << level)
     return value
+
+
+def unpack_halves(t: Thread, words: list[Register]) -> list[Register]:
+    return [t.unpack_float16(word, half) for word in words for half in (0, 1)]
 
 
 def load_words(t: Thread, address: Register, size: int, stride: int = 16, **options: Any) -> list[Register]:

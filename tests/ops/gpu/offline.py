@@ -1,0 +1,137 @@
+"""Compiles the programs of `generate` for a card that is not here, and prints what XLA made of each as JSON.
+
+Each card gets a process: `python -m tests.ops.gpu.offline sm_86`. It needs JAX's CUDA plugin and ptxas.
+"""
+
+import collections
+import json
+import os
+import re
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+from jax._src.cudnn import fused_attention_stablehlo
+from jax.experimental import topologies
+
+import realizar_jax as rj
+from realizar_jax.generation import programs
+from realizar_jax.generation.choosing import begin
+from realizar_jax.generation.loop import State, advance
+from realizar_jax.generation.reader import _read_piece
+from realizar_jax.generation.request import make_request
+from realizar_jax.generation.steps import Last
+from realizar_jax.loading.presets import PRESETS
+from realizar_jax.ops import Options, Project, project
+from realizar_jax.weights.formats import FORMATS, BlockFormat
+from realizar_jax.weights.planes import PlaneArray
+from tests.ops.gpu.layouts import as_on_a_gpu
+
+PROMPT, CACHE, SQUARE, DEPTH = 128, 4096, 4096, 3
+MODELS = {
+    "dense": replace(PRESETS["mistral-7b"], layers=1, layer_kinds=None, window=None, vocab_size=512),
+    "moe": replace(PRESETS["qwen3-30b-a3b"], layers=1, experts=32, vocab_size=512),
+    "hybrid": replace(
+        PRESETS["qwen3.5-4b"], layers=2, layer_kinds=("linear_attention", "full_attention"), vocab_size=512
+    ),
+}
+"""One layer of each kind. A deeper model repeats them."""
+
+_CARD = """platform_name: "CUDA" dnn_version_info {major: 9 minor: 10} gpu_device_info {%s
+  fpus_per_core: 128 driver_version: "13.0.0" runtime_version: "12.9.0" threads_per_warp: 32
+  threads_per_block_limit: 1024 registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535 shared_memory_per_block: 49152}"""
+CARDS = {
+    # An RTX 3090.
+    "sm_86": """cuda_compute_capability {major: 8 minor: 6} core_count: 82 clock_rate_ghz: 1.695
+      memory_bandwidth: 936000000000 l2_cache_size: 6291456 device_memory_size: 24000000000
+      threads_per_core_limit: 1536 shared_memory_per_block_optin: 101376 shared_memory_per_core: 102400""",
+    # An H100.
+    "sm_90": """cuda_compute_capability {major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES} core_count: 132
+      clock_rate_ghz: 1.98 memory_bandwidth: 3352000000000 l2_cache_size: 52428800 device_memory_size: 80000000000
+      threads_per_core_limit: 2048 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472""",
+}
+
+
+def compiled_for(device, function, *args, **static):
+    """The sizes of the program, how often it launches each kind of work, and what the host does of that itself."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(programs._WHOLE_GRAPHS, xla_dump_to=folder),
+        jax.default_device(device),
+    ):
+        compiled = programs.Programs(device).compile(function, *args, **static)
+        thunks = next(Path(folder).glob("*thunk_sequence_after_thunk_passes*")).read_text()
+    if os.environ.get("SHOW"):
+        print(thunks, file=sys.stderr)
+    memory = compiled.memory_analysis()
+    return {
+        "scratch": memory.temp_size_in_bytes,
+        "aliased": memory.alias_size_in_bytes,
+        "kinds": collections.Counter(re.findall(r"^\s*\d+: k(\w+)", thunks, re.MULTILINE)),
+        "by_the_host": re.findall(r"^\d+: k(\w+)", thunks, re.MULTILINE),
+    }
+
+
+def repeated(model, times):
+    config, weights = model.config, dict(model.weights)
+    for name, weight in model.weights.items():
+        if layer := re.fullmatch(r"layers\.(\d+)(.*)", name):
+            weights |= {f"layers.{int(layer[1]) + n * config.layers}{layer[2]}": weight for n in range(times)}
+    kinds = config.layer_kinds and config.layer_kinds * times
+    return rj.Model.from_weights(
+        replace(config, layers=config.layers * times, layer_kinds=kinds), weights, model.options
+    )
+
+
+def steps(device, model, names, rows=1, sampler=None):
+    key, shape = sampler and jax.random.key(0), (rows, PROMPT)
+    rules = make_request(model, np.full(rows, PROMPT), max_new_tokens=9, sampler=sampler, key=key).rules
+    cache = jax.eval_shape(lambda: rj.init_cache(model, rows, CACHE))
+    piece = model, np.zeros(shape, np.int32), np.ones(shape, bool), cache, Last.unread(model, rows), ()
+    begun, _ = jax.eval_shape(begin, model, jax.eval_shape(_read_piece, *piece)[0], rules)
+    compile = {
+        "decode": lambda: compiled_for(device, advance, model, None, State(cache, begun, None), rules, None, width=8),
+        "prefill": lambda: compiled_for(device, _read_piece, *piece),
+    }
+    cache_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache.layers))
+    return {name: compile[name]() | {"cache": cache_bytes} for name in names}
+
+
+def one_product(device, format):
+    shape = (SQUARE, SQUARE)
+    if isinstance(format, BlockFormat):
+        weight = PlaneArray(PlaneArray.storage(format, shape), format.name, shape)
+    else:
+        weight = jax.ShapeDtypeStruct(shape, format.dtype)
+    x, real = np.ones((1, 1, SQUARE), np.float32), np.ones((1, 1), bool)
+    return compiled_for(device, project, Project(x=x, weights=(weight,), biases=(None,), real=real, options=Options()))
+
+
+def main(card):
+    (device,) = topologies.get_topology_desc(
+        platform="cuda", target_config=_CARD % CARDS[card], topology="1x1x1"
+    ).devices
+    with as_on_a_gpu():
+        models = {name: rj.random_model(config, device="cpu") for name, config in MODELS.items()}
+    with (
+        mock.patch.object(jax, "local_devices", lambda: [device]),
+        mock.patch.object(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000),
+        mock.patch.object(fused_attention_stablehlo, "check_compute_capability", lambda _: card == "sm_90"),
+    ):
+        found = {
+            name: steps(device, repeated(model, DEPTH), ["decode", "prefill"])
+            | {"shallow": steps(device, model, ["decode"])["decode"]}
+            for name, model in models.items()
+        }
+        found["sampled"] = steps(device, models["dense"], ["decode"], rows=8, sampler=rj.Sampler(top_p=0.9))
+        found["types"] = {name: one_product(device, format) for name, format in FORMATS.items()}
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
