@@ -5,7 +5,6 @@ Each card gets a process: `python -m tests.ops.gpu.offline sm_86`. It needs JAX'
 
 import collections
 import json
-import os
 import re
 import sys
 import tempfile
@@ -66,8 +65,6 @@ def compiled_for(device, function, *args, **static):
     ):
         compiled = programs.Programs(device).compile(function, *args, **static)
         thunks = next(Path(folder).glob("*thunk_sequence_after_thunk_passes*")).read_text()
-    if os.environ.get("SHOW"):
-        print(thunks, file=sys.stderr)
     memory = compiled.memory_analysis()
     return {
         "scratch": memory.temp_size_in_bytes,
