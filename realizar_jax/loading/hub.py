@@ -15,6 +15,9 @@ from realizar_jax.formats.files import Opener, map_file
 TIMEOUT_SECONDS = 10
 _FIRST_BYTES = 1 << 16
 
+# The client cannot connect with a timeout of over 2**31 ms, which is how some environments say "never".
+hub.constants.HF_HUB_ETAG_TIMEOUT = min(hub.constants.HF_HUB_ETAG_TIMEOUT, 2**31 // 1000)
+
 
 class Repository:
     """Failures are caught broadly, because the client passes on those of whichever HTTP library it uses."""
