@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
-Prompt = str | list[dict[str, str]]
+type Prompt = str | list[dict[str, str]]
 
 _CHARACTERS_A_TOKEN = 6  # More than enough. Both engines tokenise the whole file, so it should not be far longer.
 _PASSAGE = (

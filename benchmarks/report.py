@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from benchmarks.results import Report, Result
 from benchmarks.row import Table
 
-Cells = dict[str, str]
+type Cells = dict[str, str]
 _TIMES = "\N{MULTIPLICATION SIGN}"
 _DISTURBED = 0.03
 """A row says so if other work took more than this share of the cores."""

@@ -9,7 +9,7 @@ from typing import Any, Self
 from benchmarks.costs import Cost
 from benchmarks.row import Measure, Table, Target
 
-Rounds = list[list[float]]
+type Rounds = list[list[float]]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from realizar_jax.errors import UnsupportedError
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Row = Mapping[str, object]
+type Row = Mapping[str, object]
 
 # Control characters, those that reorder or break a line, and the surrogates that stand for bad bytes in a path.
 _UNSEEN = (range(0x20), range(0x7F, 0xA0), range(0x2028, 0x202F), range(0x2066, 0x206A), range(0xD800, 0xE000))

@@ -16,7 +16,7 @@ IN_A_WORKER = (OURS, TRANSFORMERS, LIMITS)
 RANK, ALPHA, LEARNING_RATE = 16, 32, 1e-4
 STUDY_PROMPT = 16
 
-Meter = Callable[[], float]
+type Meter = Callable[[], float]
 
 
 class Call(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from realizar_jax.errors import FileError
 
-Writer = Callable[[BinaryIO], object]
+type Writer = Callable[[BinaryIO], object]
 _ENDINGS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 

@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 
 from realizar_jax.errors import FileError
 
-Format = Literal["gguf", "safetensors", "apr"]
+type Format = Literal["gguf", "safetensors", "apr"]
 
 _FORMATS: dict[Format, bytes] = {"gguf": rb"GGUF", "apr": rb"APR[\0N12]", "safetensors": rb'(?s).{4}\0{4}\{\s*["}]'}
 _SIGNATURES = {
@@ -33,7 +33,7 @@ class Bytes(Protocol):
     def __getitem__(self, span: slice, /) -> bytes: ...
 
 
-Opener = Callable[[Path], Bytes]
+type Opener = Callable[[Path], Bytes]
 
 
 def map_file(path: Path) -> mmap.mmap:

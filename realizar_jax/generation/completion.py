@@ -30,7 +30,7 @@ from realizar_jax.model.model import Model, check_model
 from realizar_jax.model.values import as_count, is_traced, select_rows, under_jit
 from realizar_jax.text.tokenizer import Messages, Tokenizer
 
-Prompt = str | Messages
+type Prompt = str | Messages
 
 _SEEDS = 2**63
 _SEED_STRIDE = 0x9E3779B9  # Between rows. Large, so that batches with nearby seeds share no draws.

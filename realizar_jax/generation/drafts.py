@@ -16,9 +16,9 @@ from realizar_jax.generation.steps import Last, decode_step, logits_of, read_chu
 from realizar_jax.model.cache import Cache, init_cache
 from realizar_jax.model.model import Model
 
-Guesses = Int32[Array, "batch most"]
+type Guesses = Int32[Array, "batch most"]
 """Each row's come first, and -1 after them."""
-PerRow = Int32[Array, " batch"]
+type PerRow = Int32[Array, " batch"]
 
 MOST_GUESSES = 7
 CATCH_UP = 16

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float32, Int32
 from realizar_jax.errors import InputError
 from realizar_jax.generation.sampler import Sampler, Step
 
-Logits = Float32[Array, "batch vocab"]
+type Logits = Float32[Array, "batch vocab"]
 
 
 @jax.tree_util.register_dataclass

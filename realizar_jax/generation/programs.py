@@ -36,7 +36,7 @@ class Programs:
         slot = _slot(function, self._device, jax.enable_x64.value, slight, *map(_signature, args), *static.items())
         if not slot:
             start = time.perf_counter()
-            sharding = jax.sharding.SingleDeviceSharding(self._device)
+            sharding = jax.sharding.make_single_device_sharding(self._device)
             shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), args)
             donated = inspect.signature(function).parameters.keys() & {"cache", "state"}
             jitted = jax.jit(function, static_argnames=tuple(static), donate_argnames=tuple(donated))

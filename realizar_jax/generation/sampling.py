@@ -17,8 +17,8 @@ from realizar_jax.model.values import as_array, is_traced
 from realizar_jax.ops.options import EXACT_REFERENCE, Options
 from realizar_jax.ops.vocabulary import BLOCK, ahead_of, mass_ahead, weigh
 
-Tokens = Int32[Array, " batch"]
-Row = Float32[Array, " vocab"]
+type Tokens = Int32[Array, " batch"]
+type Row = Float32[Array, " vocab"]
 
 _USUAL_TOP_K = 128  # A larger `top_k` is found by bisection.
 _INFINITY_BITS = 0x7F800000

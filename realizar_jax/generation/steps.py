@@ -21,7 +21,7 @@ from realizar_jax.model.model import Model
 from realizar_jax.model.positions import Tokens
 from realizar_jax.model.values import as_array, as_count, where_rows
 
-Hidden = Float32[Array, "batch width"]
+type Hidden = Float32[Array, "batch width"]
 
 
 class Last(NamedTuple):

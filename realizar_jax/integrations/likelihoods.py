@@ -1,5 +1,6 @@
 """The log-likelihoods of many continuations of many contexts, in a few compiled programs."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -22,7 +23,7 @@ _ROWS = 8
 _CACHED_TOKENS = 8192  # Over all rows of a cache, unless one row needs more.
 _SCORED_AT_ONCE = 64
 
-Hidden = tuple[jax.Array, Tokens]
+type Hidden = tuple[jax.Array, Tokens]
 
 
 def likelihoods(
@@ -64,8 +65,8 @@ class _Scorer:
 
         longer = [(row, index) for row, index in members if len(self._endings[index]) > 1]
         longer.sort(key=lambda member: len(self._endings[member[1]]))
-        for start in range(0, len(longer), rows):
-            sources, indices = zip(*longer[start : start + rows], strict=True)
+        for group in itertools.batched(longer, rows):
+            sources, indices = zip(*group, strict=True)
             questions = [
                 (row, column, target, index)
                 for row, index in enumerate(indices)

@@ -15,7 +15,7 @@ from realizar_jax.loading.settings import Overrides, family_of
 from realizar_jax.model.config import Config
 from realizar_jax.model.rope import Linear, Llama3, LongRope, Yarn
 
-Divisors = Mapping[str, np.ndarray]
+type Divisors = Mapping[str, np.ndarray]
 """The tensors that scale RoPE, by name."""
 DIVISOR_TENSORS = FREQUENCIES, SHORT, LONG = (
     "rope_freqs.weight",

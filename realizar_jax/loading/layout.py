@@ -9,8 +9,8 @@ from realizar_jax.errors import UnsupportedError
 from realizar_jax.model.config import Config
 from realizar_jax.weights.host import Columns, HostWeight
 
-Shape = tuple[int, ...]
-RowOrder = Callable[[Config, Sequence[int]], np.ndarray]
+type Shape = tuple[int, ...]
+type RowOrder = Callable[[Config, Sequence[int]], np.ndarray]
 """From the heights of a tensor's weights: which row each stored row is, counting through the weights in turn."""
 
 
@@ -44,7 +44,7 @@ class Stored:
     coding: Coding | None = None
 
 
-Layout = tuple[Stored, ...]
+type Layout = tuple[Stored, ...]
 """All the ways in which a format may hold a family's weights. Earlier ones are preferred."""
 
 

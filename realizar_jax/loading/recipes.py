@@ -11,7 +11,7 @@ from realizar_jax.model.config import Config
 from realizar_jax.weights.formats import FORMATS
 from realizar_jax.weights.recipes import fitting_type, is_quantizable, recipe_types
 
-Recipe = str | Mapping[str, str | None] | Callable[[str, tuple[int, ...]], str | None] | Sequence["Recipe"]
+type Recipe = str | Mapping[str, str | None] | Callable[[str, tuple[int, ...]], str | None] | Sequence[Recipe]
 
 
 def gguf_places(config: Config) -> dict[str, Place]:

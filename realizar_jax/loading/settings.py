@@ -16,7 +16,7 @@ from realizar_jax.loading.rope_settings import ORIGINAL, flattened, read_rope, w
 from realizar_jax.model.config import Config
 
 MAX_LAYERS = 4096
-Overrides = Mapping[str, Any] | None
+type Overrides = Mapping[str, Any] | None
 
 _TYPES = {field.name: field.type for field in dataclasses.fields(Config)}
 # The first name of each is the one that is written.

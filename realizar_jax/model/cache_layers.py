@@ -40,8 +40,8 @@ class Recurrent(NamedTuple):
     state: Float32[Array, "batch heads key_size value_size"]
 
 
-AttentionCache = KeysValues | ByteKeysValues
-LayerCache = AttentionCache | Recurrent
+type AttentionCache = KeysValues | ByteKeysValues
+type LayerCache = AttentionCache | Recurrent
 
 
 class Span(NamedTuple):

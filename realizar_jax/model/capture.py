@@ -56,8 +56,8 @@ class Capture:
         return f"Capture({self.sites}, positions={self.positions}, reduce={self.reduce})"
 
 
-Captures = tuple[Capture, ...]
-Wanted = str | Capture | Iterable[str | Capture]
+type Captures = tuple[Capture, ...]
+type Wanted = str | Capture | Iterable[str | Capture]
 """What `capture=` takes."""
 
 

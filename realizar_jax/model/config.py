@@ -11,7 +11,7 @@ SIZE_FIELDS = ("vocab_size", "width", "layers", "heads", "kv_heads", "head_size"
 DELTA_FIELDS = ("delta_key_heads", "delta_value_heads", "delta_key_size", "delta_value_size", "delta_taps")
 
 LayerKind = Literal["full_attention", "sliding_attention", "linear_attention"]
-Shapes = dict[str, tuple[int, ...]]
+type Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -146,7 +146,7 @@ class Edit:
         return f"Edit({name}, {', '.join(map(repr, self.sites))})"
 
 
-Edits = Edit | Iterable[Edit]
+type Edits = Edit | Iterable[Edit]
 """What `edits=` takes."""
 
 

@@ -65,7 +65,7 @@ class LongRope:
         return np.array(self.short)
 
 
-RopeScaling = Linear | Llama3 | Yarn | LongRope
+type RopeScaling = Linear | Llama3 | Yarn | LongRope
 
 
 def frequencies(base: float, pairs: int, divisors: np.ndarray | tuple[float, ...] | float = 1.0) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from realizar_jax.errors import InputError
 from realizar_jax.model.config import Config
 
-Patterns = str | Iterable[str]
+type Patterns = str | Iterable[str]
 
 
 class Site(NamedTuple):

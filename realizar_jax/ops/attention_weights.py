@@ -9,8 +9,8 @@ from jaxtyping import Array, Bool, Float32
 from realizar_jax.ops import storage
 from realizar_jax.ops.attention import Attend, soft_cap, with_tokens_stored
 
-Heads = Float32[Array, "batch tokens heads size"]
-AttentionWeights = Float32[Array, "batch tokens heads keys"]
+type Heads = Float32[Array, "batch tokens heads size"]
+type AttentionWeights = Float32[Array, "batch tokens heads keys"]
 
 
 def in_a_line(call: Attend, q: Heads, k: Heads, length: int) -> Attend:

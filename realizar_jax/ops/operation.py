@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Literal, Protocol, Self
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ from realizar_jax.ops.backends import PLATFORMS, backend
 from realizar_jax.ops.options import Options
 from realizar_jax.weights.packed import PackedArray
 
-Arrays = tuple[jax.Array, ...]
+type Arrays = tuple[jax.Array, ...]
 
 
 class Call(Protocol):
@@ -55,9 +55,6 @@ class PlainCall:
         return self
 
 
-CallT = TypeVar("CallT", bound=Call)
-
-
 def conform(name: str, array: Any, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Any:
     """An optional argument, converted to `dtype`. Its shape must be right, with no broadcasting."""
     if array is None:
@@ -79,7 +76,7 @@ def jvp_where_moved(function: Callable[[Any], Any], primal: Any, moved: Any) -> 
     return jax.jvp(of_moving, [{index: leaves[index] for index in tangents}], [tangents])
 
 
-class Operation(Generic[CallT]):
+class Operation[CallT: Call]:
     """`derivative(call, moved)` gives the results and their tangents, or None to leave them to the definition.
 
     `transpose(call, cotangents)` is for a call that is linear in some fields, and gives the cotangents of those.

@@ -15,8 +15,8 @@ from realizar_jax.weights.packed import static
 BLOCK = 128
 """A draw picks a block of this many tokens and then one of them, so it needs few random numbers."""
 
-PerRow = Float32[Array, " batch"]
-PerToken = Float32[Array, "batch vocab"]
+type PerRow = Float32[Array, " batch"]
+type PerToken = Float32[Array, "batch vocab"]
 
 
 @jax.tree_util.register_dataclass

@@ -15,7 +15,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from realizar_jax.errors import InputError
 from realizar_jax.study.transformers_taps import Tap, find_taps
 
-Keep = Callable[[torch.Tensor], None]
+type Keep = Callable[[torch.Tensor], None]
 _ONE_AT_A_TIME = threading.Lock()  # Hooks and the attention interface are shared with every other caller.
 
 

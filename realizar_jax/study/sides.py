@@ -28,8 +28,8 @@ from realizar_jax.study.corpus import Corpus
 from realizar_jax.study.setups import Setup, prepared, setup_of
 from realizar_jax.text.tokenizer import Tokenizer
 
-Arrays = Mapping[str, Any]
-Reader = Callable[[range, tuple[str, ...], Arrays], Arrays]
+type Arrays = Mapping[str, Any]
+type Reader = Callable[[range, tuple[str, ...], Arrays], Arrays]
 """Takes a chunk's next positions, the sites wanted, and what any layers read in place of their own input.
 
 Each array is `[tokens, ...]`.

@@ -11,8 +11,8 @@ from tokenizers.models import BPE
 from realizar_jax.errors import FileError, RealizarError
 from realizar_jax.text.split_rules import SplitRule
 
-Vocab = dict[str, int]
-Merge = tuple[str, str]
+type Vocab = dict[str, int]
+type Merge = tuple[str, str]
 
 SPACE_MARK = "▁"
 PREPEND_SCHEMES = ("always", "first", "never")

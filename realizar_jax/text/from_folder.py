@@ -14,7 +14,7 @@ from realizar_jax.text.older_files import read_sentencepiece, read_text, read_vo
 from realizar_jax.text.split_rules import SPLIT_RULES
 from realizar_jax.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
+type Json = dict[str, Any]
 
 MAX_IDS = 1 << 22
 _NAMED_TEMPLATES = "additional_chat_templates"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-Metadata = Mapping[str, Any]
+type Metadata = Mapping[str, Any]
 
 PREFIX = "tokenizer.ggml."
 TEMPLATE = "tokenizer.chat_template"

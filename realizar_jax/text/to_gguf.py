@@ -31,7 +31,7 @@ from realizar_jax.text.gguf_keys import (
 from realizar_jax.text.split_rules import DIGIT, GPT2_WORDS, SPLIT_RULES
 from realizar_jax.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
+type Json = dict[str, Any]
 
 _PREPEND = {"type": "Prepend", "prepend": SPACE_MARK}
 _MARK = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}

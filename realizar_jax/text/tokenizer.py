@@ -10,7 +10,7 @@ from realizar_jax.errors import FileError, InputError
 from realizar_jax.text.backends import refusing
 from realizar_jax.text.decoding import StreamDecoder, Vocabulary
 
-Messages = Sequence[Mapping[str, Any]]
+type Messages = Sequence[Mapping[str, Any]]
 
 
 class Tokenizer:

@@ -190,7 +190,7 @@ class FloatFormat:
         return self.dtype.itemsize
 
 
-Format = BlockFormat | FloatFormat
+type Format = BlockFormat | FloatFormat
 
 
 def _half(block: Block, field: str) -> Floats:

@@ -20,8 +20,8 @@ from realizar_jax.weights.formats import Integers, LinearFormat
 SLICE = 2**16
 """The most weights in one search, so that it compiles once a type and works within a core's cache."""
 
-PerGroup = Float32[Array, "groups blocks"]
-Candidates = Float32[Array, "candidates groups blocks"]
+type PerGroup = Float32[Array, "groups blocks"]
+type Candidates = Float32[Array, "candidates groups blocks"]
 
 # Grids with a minimum: how many levels more than there are span a group, and how far below it the lowest lies.
 _GRIDS = (

@@ -8,7 +8,7 @@ from realizar_jax.errors import InputError
 from realizar_jax.weights.formats import FORMATS
 from realizar_jax.weights.quantizers import QUANTIZED_TYPES
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 _MIXTURES = ("Q4_K_M", "Q4_K_S", "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1")
 RECIPES = (*_MIXTURES, "F16", "BF16", "F32")

@@ -9,7 +9,7 @@ from realizar_jax.loading.fields import Fields
 from realizar_jax.loading.layout import Layout
 from realizar_jax.model.config import Config
 
-Settings = dict[str, Any]
+type Settings = dict[str, Any]
 """Keys and values as config.json has them. The other formats are translated into these."""
 
 

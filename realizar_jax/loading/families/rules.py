@@ -7,7 +7,7 @@ from realizar_jax.loading.families.family import Rule, Settings
 from realizar_jax.loading.fields import Fields
 from realizar_jax.model.config import Config, LayerKind
 
-Pattern = Callable[[Fields, int], bool]
+type Pattern = Callable[[Fields, int], bool]
 """Whether the layer of this index differs from full attention."""
 
 

@@ -26,7 +26,7 @@ from realizar_jax.text.from_folder import TOKENIZER_FILES, tokenizer_files, toke
 from realizar_jax.text.to_folder import STALE_FILES, folder_files
 from realizar_jax.text.tokenizer import Tokenizer
 
-Destination = str | os.PathLike[str]
+type Destination = str | os.PathLike[str]
 
 _ONE_FILE = {".gguf": gguf_writer, ".apr": apr_writer}
 _OTHER_FORMATS = (".bin", ".ckpt", ".ggml", ".json", ".npz", ".onnx", ".pt", ".pth")

@@ -18,12 +18,12 @@ from realizar_jax.ops.options import Rounding
 from realizar_jax.weights.codes import Place
 from realizar_jax.weights.formats import Format
 
-Method = Rounding | Literal["int8 as words", "int8 by Winograd"]
-Operand = tuple[str, int]
+type Method = Rounding | Literal["int8 as words", "int8 by Winograd"]
+type Operand = tuple[str, int]
 """A kind, and a column within the group."""
-Fetch = Callable[[Operand], list[Value]]
+type Fetch = Callable[[Operand], list[Value]]
 """Gives an operand for each vector of rows in the tile."""
-Totals = Sequence[Sequence[Variable]]
+type Totals = Sequence[Sequence[Variable]]
 """The sums so far, for each token and vector of rows."""
 
 

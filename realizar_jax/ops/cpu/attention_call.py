@@ -32,7 +32,7 @@ class Variant:
         return self.tile * min(self.most_tiles, _QUERY_BYTES // (4 * self.size * self.tile))
 
 
-Turn = tuple[Value, Value] | None
+type Turn = tuple[Value, Value] | None
 """Tables of cosines and sines."""
 
 

@@ -14,7 +14,7 @@ from realizar_jax.ops.projection import SMALLEST_GROUP_MAXIMUM
 from realizar_jax.weights.codes import Place
 from realizar_jax.weights.formats import BlockFormat, Format
 
-Sums = list[list[Value]]
+type Sums = list[list[Value]]
 """For each token and vector of rows."""
 
 _LARGEST_CODE = 127

@@ -20,7 +20,7 @@ from realizar_jax.ops.cpu import isa as instruction_sets
 from realizar_jax.ops.cpu import xla_abi
 from realizar_jax.ops.cpu.isa import InstructionSet
 
-Generator = Callable[..., None]
+type Generator = Callable[..., None]
 """`generator(module, name, isa, *parameters)` writes one function called `name`."""
 
 _PACKAGE = Path(__file__).parents[2]

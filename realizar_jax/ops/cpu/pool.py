@@ -10,7 +10,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from llvmlite import ir
@@ -31,8 +31,6 @@ _DONE, _TAKEN = CACHE_LINE, 2 * CACHE_LINE
 _BOARD_BYTES = 4 * CACHE_LINE
 _HELPERS = _BOARDS * _BOARD_BYTES  # After the boards: how many helpers are running or on their way.
 
-Captured = TypeVar("Captured")
-
 
 def thread_limit(cpu_max: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
     """REALIZAR_THREADS, or else the cores that this process may use. The size of XLA's pool is a further limit."""
@@ -52,7 +50,7 @@ def link_pool(isa: InstructionSet) -> str:
 
 
 @contextlib.contextmanager
-def parallel(
+def parallel[Captured](
     handler: Handler, pool: str, count: Value, captured: Captured, *, is_brief: Value | None = None
 ) -> Iterator[tuple[Value, Captured]]:
     """A loop whose body is written into a function of its own, where it sees the pytree `captured` and nothing else.

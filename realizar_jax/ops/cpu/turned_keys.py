@@ -9,7 +9,7 @@ from realizar_jax.ops.cpu.stored_heads import StoredHeads
 from realizar_jax.ops.storage import BLOCK
 
 _SQUARE = 8  # So many 16-bit numbers fill 128 bits, within which shuffles are cheap.
-Meanwhile = Callable[[Value, int], None]
+type Meanwhile = Callable[[Value, int], None]
 """Called within a loop with its turn, and how many turns a whole block takes."""
 
 

@@ -18,7 +18,7 @@ from realizar_jax.ops.vocabulary import BLOCK, MassAhead, Weigh, mass_ahead_unfu
 
 _LANES = 16  # On every instruction set, so that sums have one order.
 
-_Reduction = tuple[Callable[[Value, Value], Value], float]
+type _Reduction = tuple[Callable[[Value, Value], Value], float]
 _SUM, _LARGEST, _LEAST = (Value.__add__, 0.0), (Value.maximum, -math.inf), (Value.minimum, math.inf)
 
 

@@ -19,10 +19,10 @@ _HEAD = "struct_size:int64 extension_start"
 # Each structure's leading fields, less the prefix `XLA_FFI_`. A field is a pointer unless it says otherwise.
 # Those that start with an underscore are only stepped over, so XLA may rename them.
 _DECLARATIONS = {
-    "Extension_Base": "struct_size:int64 type:int32 next",
+    "InternalExtension": "struct_size:int64 type:int32 next",
     "Api_Version": f"{_HEAD} major_version:int32 minor_version:int32",
     "Metadata": "struct_size:int64 api_version:Api_Version traits:int32",
-    "Metadata_Extension": "extension_base:Extension_Base metadata",
+    "Metadata_Extension": "extension_base:InternalExtension metadata",
     "Buffer": f"{_HEAD} dtype:int32 data rank:int64 dims",
     "Args": f"{_HEAD} size:int64 types args",
     "Rets": f"{_HEAD} size:int64 types rets",
@@ -50,7 +50,6 @@ def mismatch(header: str) -> str | None:
     """How `c_api.h` differs from the declarations here, if it does."""
     header = re.sub(r"//.*|XLA_FFI_(?!API)", "", header)
     header = re.sub(r"_XLA_FFI_API_STRUCT_FIELD\((\w+)\);", r"void* \1;", header)
-    header = re.sub(r"\bInternalExtension\b", "Extension_Base", header)  # Its name from jaxlib 0.11 on.
     if _version(header, "MAJOR") != _API_MAJOR or f"Extension_Metadata = {_METADATA_EXTENSION}," not in header:
         return "its version is another"
     for name, fields in _FIELDS.items():
@@ -73,7 +72,7 @@ def _version(header: str, part: str) -> int:
 def _kind(c_type: str) -> str:
     if c_type.endswith("*"):
         return "pointer"
-    small = ("int", "Extension_Type", "InternalExtension_Type", "DataType", "ExecutionStage", "Handler_Traits")
+    small = ("int", "InternalExtension_Type", "DataType", "ExecutionStage", "Handler_Traits")
     return "int64" if c_type in ("size_t", "int64_t") else "int32" if c_type in small else c_type
 
 
