@@ -3,8 +3,17 @@ PYTHON ?= python3
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT = Why is the sky blue?
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: run test test-slow test-llamacpp lint bench
+# What GPU images ship. uv finds a version on PATH; a path to an interpreter will also do.
+GPU_IMAGE_PYTHON ?= 3.12
+GPU_IMAGE_JAX = 0.11.2
+
+# uv compiles no bytecode, so the first import has to keep its own.
+unexport PYTHONDONTWRITEBYTECODE
+export UV_HTTP_TIMEOUT ?= 180
+
+.PHONY: run test test-slow test-llamacpp test-gpu-image lint bench
 
 # Passed through the environment, so that a prompt may hold quotes and dollar signs.
 run: export RUN_MODEL := $(value MODEL)
@@ -12,14 +21,18 @@ run: export RUN_PROMPT := $(value PROMPT)
 run: .venv/has-runtime
 	$(BIN)/realizar-jax run -- "$$RUN_MODEL" "$$RUN_PROMPT"
 
-test: .venv/has-test
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+test: .venv/has-test .venv/has-no-card
+	$(PYTEST) $(ARGS)
 
-test-slow: .venv/has-test
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'slow and not llamacpp' $(ARGS)
+test-slow: .venv/has-test .venv/has-no-card
+	$(PYTEST) -m 'slow and not llamacpp' $(ARGS)
 
-test-llamacpp: .venv/has-test .venv/has-peers
+test-llamacpp: export REALIZAR_PEERS_QUICK_BUILD ?= 1
+test-llamacpp: .venv/has-test .venv/has-no-card .venv/has-peers
 	$(BIN)/python -m pytest -m llamacpp $(ARGS)
+
+test-gpu-image: .venv-gpu-image/has-libraries
+	.venv-gpu-image/bin/python -m benchmarks.gpu_check --toy --device cpu --parts parity bandwidth kernels generation
 
 lint: .venv/has-lint
 	$(BIN)/ruff check
@@ -27,16 +40,36 @@ lint: .venv/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/has-test .venv/has-peers
+bench: .venv/has-test .venv/has-no-card .venv/has-peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
-.venv/has-runtime: pyproject.toml
-	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+.venv/has-python: pyproject.toml
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 15) and "Python 3.15 or later is needed: set PYTHON")'
+	$(BIN)/python -c 'import pip, sys; sys.exit(sys.version_info < (3, 15))' 2>/dev/null || $(PYTHON) -m venv --clear .venv
+	touch $@
+
+.venv/has-runtime: .venv/has-python
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
+.venv/has-uv: .venv/has-python
+	$(BIN)/python -m pip install --quiet uv
+	touch $@
+
+.venv/has-no-card: tests/no_card.py .venv/has-python
+	cp $< "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/sitecustomize.py"
+	touch $@
+
 # One stamp for each extra of pyproject.toml.
-.venv/has-%: .venv/has-runtime
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+.venv/has-lint .venv/has-peers .venv/has-test: .venv/has-%: .venv/has-uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[$*]'
+	touch $@
+
+# The project's libraries without the project, which needs a later Python.
+.venv-gpu-image/has-libraries: .venv/has-uv Makefile
+	$(BIN)/uv venv --quiet --clear --no-project --no-python-downloads --python '$(GPU_IMAGE_PYTHON)' $(@D)
+	$(BIN)/python -c 'import re, tomllib; \
+	libraries = tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"]; \
+	print(*(re.sub(">=[0-9.]+,?", "", library) for library in libraries), sep="\n")' > $(@D)/libraries.txt
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --requirements $(@D)/libraries.txt jax==$(GPU_IMAGE_JAX)
 	touch $@

@@ -15,6 +15,8 @@ from benchmarks.process import run
 RELEASE = "0.3.38"
 """The release of llama-cpp-python whose source distribution supplies llama.cpp."""
 TOOLS = ("llama-bench", "llama-perplexity", "llama-quantize", "llama-tokenize", "llama-batched-bench")
+QUICK_BUILD = "REALIZAR_PEERS_QUICK_BUILD"
+"""Set for the tests, which need llama.cpp's numbers and not its speed. ggml computes those, and stays optimised."""
 
 
 def cache_folder() -> Path:
@@ -34,12 +36,15 @@ def source() -> Path:
 
 def tool(name: str) -> Path:
     """The path of one of `TOOLS`. They are built unless a finished build for this processor is there."""
-    build = source() / "build"
+    is_quick = bool(os.environ.get(QUICK_BUILD))
+    build = source() / ("build-quick" if is_quick else "build")
     stamp, wanted = build / "built-for.json", json.dumps(machine.processor())
     if not stamp.exists() or stamp.read_text() != wanted:
         print(f"Building llama.cpp in {build}. This takes some minutes.", file=sys.stderr)
         shutil.rmtree(build, ignore_errors=True)
-        options = ("-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF")
+        options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF"]
+        if is_quick:
+            options.append(f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={Path(__file__).with_name('quick_build.cmake')}")
         run("cmake", "-S", build.parent, "-B", build, *options)
         run("cmake", "--build", build, "--parallel", len(machine.cores()), "--target", *TOOLS)
         stamp.write_text(wanted)

@@ -54,7 +54,8 @@ print([name for name, value in before.items() if jax.config.values[name] != valu
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "[]\n"
 
 
-def test_the_command_compiles_nothing_the_second_time(tmp_path):
+def test_the_command_compiles_nothing_the_second_time(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
     (cache_folder() / "kernels").mkdir(parents=True, exist_ok=True)
     (tmp_path / "kernels").symlink_to(cache_folder() / "kernels")
     script = """

@@ -8,7 +8,7 @@ import pytest
 import realizar_jax as rj
 from realizar_jax.loading.presets import PRESETS
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimised]
 
 TOKENS = np.random.default_rng(2).integers(0, 512, (3, 150))
 DELTA = {"delta_key_heads": 2, "delta_value_heads": 4, "delta_key_size": 16, "delta_value_size": 16, "delta_taps": 4}
