@@ -5,8 +5,8 @@ PROMPT = Why is the sky blue?
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-# What GPU images ship. uv finds a version on PATH; a path to an interpreter will also do.
-GPU_IMAGE_PYTHON ?= 3.12
+# What GPU images ship. pyenv's shim runs only the versions that are selected, so it is asked for the real one.
+GPU_IMAGE_PYTHON ?= $(shell PYENV_VERSION=3.12 pyenv which python3.12 2>/dev/null || echo python3.12)
 GPU_IMAGE_JAX = 0.11.2
 
 # uv compiles no bytecode, so the first import has to keep its own.
@@ -32,7 +32,8 @@ test-llamacpp: .venv/has-test .venv/has-no-card .venv/has-peers
 	$(BIN)/python -m pytest -m llamacpp $(ARGS)
 
 test-gpu-image: .venv-gpu-image/has-libraries
-	.venv-gpu-image/bin/python -m benchmarks.gpu_check --toy --device cpu --parts parity bandwidth kernels generation
+	.venv-gpu-image/bin/python -W 'error:realizar-jax is using its slow reference path' \
+		-m benchmarks.gpu_check --toy --device cpu --parts parity bandwidth kernels generation
 
 lint: .venv/has-lint
 	$(BIN)/ruff check
@@ -56,6 +57,7 @@ bench: .venv/has-test .venv/has-no-card .venv/has-peers
 	$(BIN)/python -m pip install --quiet uv
 	touch $@
 
+# Not only for pytest: once the test extra is installed, every process in .venv needs it.
 .venv/has-no-card: tests/no_card.py .venv/has-python
 	cp $< "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/sitecustomize.py"
 	touch $@
