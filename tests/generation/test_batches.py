@@ -30,6 +30,7 @@ def test_greedy_rows_in_slots_are_what_transformers_gives_each_alone(twins, vari
     assert_greedy(out, reference, PROMPTS)
 
 
+@pytest.mark.optimised
 def test_a_rows_draws_penalties_and_end_are_its_own(model):
     settings = {
         "temperature": np.linspace(0, 2, 7),

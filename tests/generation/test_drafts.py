@@ -35,6 +35,7 @@ def test_greedy_output_is_transformers(twins, variant, kind):
     assert 0 < out.stats.accepted_tokens < out.stats.guessed_tokens
 
 
+@pytest.mark.optimised
 def test_draws_ends_and_the_cache_are_those_without_a_draft(model):
     sampler = rj.Sampler(0.7, top_p=0.9, repetition_penalty=1.1)
     run = functools.partial(generate, sampler=sampler, key=KEYS, eos=[[1, 2], [], [3]], top_logprobs=2)

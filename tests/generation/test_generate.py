@@ -55,6 +55,7 @@ def test_padding_changes_nothing(tiny):
 
 
 @pytest.mark.parametrize(("fixed", "slots"), [(False, 2), (True, 2), (True, 1)])
+@pytest.mark.optimised
 def test_results_do_not_depend_on_how_the_work_is_cut(model, monkeypatch, fixed, slots):
     pace = Pace(chunks=(4, 8), chunk_tokens=16, steps=4, fixed=fixed, slots=2, staged=2)
     end = generate(model, PROMPTS, sampler=SAMPLER, key=KEYS).tokens[0, 6]

@@ -71,6 +71,7 @@ def test_under_jit_and_vmap(twins):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_capturing_everything_changes_no_token_and_no_bit():
     model, options = rj.random_model("tiny"), {"max_new_tokens": 40, "sampler": rj.Sampler(), "key": jax.random.key(0)}
     sizes = rj.Capture("*.hidden", reduce=lambda x: jnp.abs(x).max(-1))

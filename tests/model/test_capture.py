@@ -54,6 +54,7 @@ def test_an_unknown_site_is_refused_with_near_ones(model, name, advice):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", ONE_OF_EACH_SHAPE)
+@pytest.mark.optimised
 def test_a_layer_is_its_input_and_contributions_and_reading_changes_no_bit(twins, variant):
     model = rj.quantize(twins(variant)[0], "Q8_0").with_options(precision="fast")
     output = rj.forward(model, TOKENS, mask=MASK, capture="*")

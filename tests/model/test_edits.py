@@ -103,6 +103,7 @@ def test_the_sites_within_attention_are_edited_as_what_they_stand_for(model):
 
 
 @given(st.integers(-2, 1), st.lists(st.integers(-7, 6), min_size=2, max_size=2), st.integers(-8, 7))
+@pytest.mark.optimised
 def test_an_edit_touches_only_its_layer_positions_and_heads(model, layer, positions, head):
     edit = rj.edits.ablate(HEADS, layers=layer, positions=positions, heads=head)
     found = np.stack(list(rj.forward(model, TOKENS, mask=MASK, edits=edit, capture=HEADS).captured.values()))
@@ -199,6 +200,7 @@ def test_no_call_ignores_a_position_that_it_never_reaches(model, call, position)
         call(model.with_edits(rj.edits.ablate(OUTPUT, positions=position)))
 
 
+@pytest.mark.optimised
 def test_an_edit_sees_neither_padding_nor_the_future(model):
     edits = [rj.edits.apply("embedding", less_the_sum), rj.edits.replace("*.0.attention.weights", 0.2)]
     one, other = (

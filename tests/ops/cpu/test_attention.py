@@ -80,6 +80,7 @@ def test_scores_far_apart():
 
 
 @pytest.mark.parametrize("window", [None, 2])
+@pytest.mark.optimised
 def test_a_token_gives_the_same_bits_alone_and_in_a_prompt(window):
     call = attention([5], 100, 6, 2, 64, 128, dtype="float16", window=window)
     together, keys, values = on_kernels(cpu.attend, call)
@@ -90,6 +91,7 @@ def test_a_token_gives_the_same_bits_alone_and_in_a_prompt(window):
 
 
 @pytest.mark.parametrize(("window", "ring"), [(None, False), (300, False), (300, True)])
+@pytest.mark.optimised
 def test_sharing_a_long_cache_among_threads_changes_no_bit(window, ring):
     """A few tokens make a task of each segment. A prompt does not."""
     call = attention([760, 3, 255], 70, 6, 1, 32, 448 if ring else 900, dtype="float16")

@@ -30,6 +30,7 @@ def test_awkward_shapes(key_size, value_size, taps, real, key_heads, group):
     assert_follows_the_rule(on_kernels(cpu.recur, call), call)
 
 
+@pytest.mark.optimised
 def test_a_token_gives_the_same_bits_alone_and_in_a_prompt():
     call = recurrence(paddings(7), 1, 2, 128, 128)
     (together, *ends), cache = on_kernels(cpu.recur, call), (call.recent, call.state)

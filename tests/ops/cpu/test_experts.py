@@ -47,6 +47,7 @@ def test_a_choice_out_of_range_is_clipped():
 
 
 @pytest.mark.parametrize("name", ["Q8_0", "BF16"])
+@pytest.mark.optimised
 def test_a_token_gives_the_same_bits_alone_and_among_others(name):
     call = routed([name], 5, 32, 2304, chosen_by([1, 4, 7, 13, 30]))
     call = replace(call, real=np.ones_like(call.real))

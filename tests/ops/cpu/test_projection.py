@@ -113,6 +113,7 @@ def test_the_largest_codes_and_activations_do_not_overflow(each_isa, name, token
 
 
 @pytest.mark.parametrize("name", ["Q4_K", "BF16"])
+@pytest.mark.optimised
 def test_extreme_activations_behave_as_in_the_reference(name):
     call = projection([name, name], [32, 32], 256, (1, 6), gated=True)
     x = call.x.copy()
@@ -125,6 +126,7 @@ def test_extreme_activations_behave_as_in_the_reference(name):
 
 
 @pytest.mark.parametrize(("name", "tokens"), [("Q4_K", 300), ("Q8_0", 300), ("BF16", 300), ("Q8_0", 9), ("IQ4_XS", 30)])
+@pytest.mark.optimised
 def test_a_token_gives_the_same_bits_alone_and_among_others(name, tokens):
     call = projection([name], [72], 2304, (1, tokens), norm=True)
     alone = replace(call, x=call.x[:, :1], real=call.real[:, :1])

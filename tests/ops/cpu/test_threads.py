@@ -60,6 +60,7 @@ def test_a_loop_visits_each_index_once(name):
         check()
 
 
+@pytest.mark.optimised
 def test_the_bits_do_not_depend_on_the_number_of_threads():
     prompt = projection(["Q8_0"], [130], 96, (1, 301), norm=True)
     calls = [
