@@ -144,13 +144,15 @@ def _through_chunks(
     corrections = _unit_triangle_inverse(beta * between * _product(k, k.mT))
 
     def chunk(state: jax.Array, inputs: Arrays) -> tuple[jax.Array, jax.Array]:
-        q, k, v, beta, since_start, corrections, reads, until_end = inputs
-        writes = _product(corrections, beta * (v - since_start * _product(k, state)))
-        outputs = since_start * _product(q, state) + _product(reads, writes)
-        return since_start[..., -1:, :] * state + _product(k.mT * until_end, writes), outputs
+        k_and_q, v, beta, since_start, corrections, reads, until_end = inputs
+        # One product reads the state, so that XLA need not copy it to update it.
+        known, asked = jnp.split(_product(k_and_q, state), 2, -2)
+        writes = _product(corrections, beta * (v - since_start * known))
+        outputs = since_start * asked + _product(reads, writes)
+        return since_start[..., -1:, :] * state + _product(until_end, writes), outputs
 
-    reads = between * _product(q, k.mT)
-    return jax.lax.scan(chunk, state, (q, k, v, beta, since_start, corrections, reads, between[..., -1:, :]))
+    k_and_q, reads, until_end = jnp.concatenate([k, q], -2), between * _product(q, k.mT), k.mT * between[..., -1:, :]
+    return jax.lax.scan(chunk, state, (k_and_q, v, beta, since_start, corrections, reads, until_end))
 
 
 def _unit_triangle_inverse(below: Float32[Array, "... size size"]) -> jax.Array:

@@ -12,7 +12,7 @@ from realizar_jax.ops.projection import Project
 from realizar_jax.weights.packed import PackedArray, Weight, take_rows
 from realizar_jax.weights.planes import PlaneArray
 
-_WEIGHTS_AT_ONCE = 1 << 28  # Bounds what is unpacked at any moment.
+_WEIGHTS_AT_ONCE = 1 << 26  # Bounds what is unpacked at any moment.
 _TILES = (16, 32, 64, 128, 256)
 
 

@@ -14,7 +14,6 @@ from unittest import mock
 
 import jax
 import numpy as np
-from jax._src.cudnn import fused_attention_stablehlo
 from jax.experimental import topologies
 
 import realizar_jax as rj
@@ -69,9 +68,15 @@ def compiled_for(device, function, *args, **static):
     return {
         "scratch": memory.temp_size_in_bytes,
         "aliased": memory.alias_size_in_bytes,
+        "generated": compiled.as_text().count('custom_call_target="mosaic_gpu'),
         "kinds": collections.Counter(re.findall(r"^\s*\d+: k(\w+)", thunks, re.MULTILINE)),
         "by_the_host": re.findall(r"^\d+: k(\w+)", thunks, re.MULTILINE),
     }
+
+
+def without_cudnn(*arrays, implementation, attention=jax.nn.dot_product_attention, **options):
+    """cuDNN builds its kernel only where there is a driver."""
+    return attention(*arrays, **options)
 
 
 def repeated(model, times):
@@ -117,8 +122,7 @@ def main(card):
         models = {name: rj.random_model(config, device="cpu") for name, config in MODELS.items()}
     with (
         mock.patch.object(jax, "local_devices", lambda: [device]),
-        mock.patch.object(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000),
-        mock.patch.object(fused_attention_stablehlo, "check_compute_capability", lambda _: card == "sm_90"),
+        mock.patch.object(jax.nn, "dot_product_attention", without_cudnn),
     ):
         found = {
             name: steps(device, repeated(model, DEPTH), ["decode", "prefill"])

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import filelock
 import pytest
 
 from realizar_jax.weights.formats import FORMATS, LinearFormat
@@ -15,7 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reas
 
 WRAPPERS = ("CommandBuffer", "While", "Conditional", "Sequential")
 # For each layer, or for a hybrid's pair. XLA's counts include both branches of the attention.
-MOST_LAUNCHES = {"sm_90": {"dense": 5, "moe": 12, "hybrid": 10}, "sm_86": {"dense": 36, "moe": 48, "hybrid": 68}}
+MOST_LAUNCHES = {"sm_90": {"dense": 5, "moe": 11, "hybrid": 11}, "sm_86": {"dense": 36, "moe": 48, "hybrid": 68}}
 
 
 @pytest.fixture(scope="module", params=CARDS)
@@ -24,11 +25,16 @@ def card(request):
 
 
 @pytest.fixture(scope="module")
-def programs(card):
-    """A program that is found in a compile cache would leave no account of itself."""
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
-    command = [sys.executable, "-m", "tests.ops.gpu.offline", card]
-    return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[3]))
+def programs(card, tmp_path_factory, worker_id):
+    """Workers share them. A program that came from a compile cache would leave no account of itself."""
+    folder = tmp_path_factory.getbasetemp()
+    path = (folder if worker_id == "master" else folder.parent) / f"{card}.json"
+    with filelock.FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+            command = [sys.executable, "-m", "tests.ops.gpu.offline", card]
+            path.write_bytes(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[3]))
+    return json.loads(path.read_bytes())
 
 
 def launches(program):
@@ -59,7 +65,7 @@ def test_sampling_stays_within_the_graph(programs):
 def test_a_layer_decodes_in_few_launches(programs, card, model):
     deep, shallow = programs[model]["decode"], programs[model]["shallow"]
     assert 0 < (launches(deep) - launches(shallow)) / (DEPTH - 1) <= MOST_LAUNCHES[card][model]
-    assert ("CustomCall" in deep["kinds"]) == (card == "sm_90")
+    assert bool(deep["generated"]) == (card == "sm_90")
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -70,9 +76,8 @@ def test_decoding_stores_no_matrix_and_nothing_for_each_layer(programs, card, mo
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_a_prompt_has_flash_attention_and_holds_few_unpacked_matrices(programs, model):
+def test_a_prompt_holds_few_unpacked_matrices(programs, model):
     program = programs[model]["prefill"]
-    assert program["kinds"]["CuDnn"] == DEPTH
     assert program["scratch"] < 4 * 2 * largest_matrix(MODELS[model])
 
 
@@ -82,6 +87,4 @@ def test_every_type_is_multiplied_with_nothing_unpacked(programs, card, name):
     program, format = programs["types"][name], FORMATS[name]
     assert program["scratch"] <= 8 * 4 * SQUARE
     assert launches(program) <= 3
-    assert ("CustomCall" in program["kinds"]) == (
-        card == "sm_90" and (isinstance(format, LinearFormat) or format.block == 1)
-    )
+    assert program["generated"] == (card == "sm_90" and (isinstance(format, LinearFormat) or format.block == 1))

@@ -7,10 +7,11 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+from jax._src.cudnn import fused_attention_stablehlo
 
 import realizar_jax as rj
 from realizar_jax.loading.presets import PRESETS
-from realizar_jax.ops import Options, gpu
+from realizar_jax.ops import Options, attend, gpu
 from realizar_jax.ops.attention import attend_unfused
 from realizar_jax.ops.gpu import experts
 from realizar_jax.ops.projection import project_unfused
@@ -62,6 +63,12 @@ def test_other_attention_has_float16_products(made, size):
     call = attention([70, 0], 1, 2, 1, size, 80, dtype="float16", **made)
     assert "mosaic_gpu" not in lowered(gpu.attend, call)
     assert 1e-5 < relative_error(jax.jit(gpu.attend)(call)[0], jax.jit(attend_unfused)(call)[0]) < 2**-9
+
+
+def test_cudnn_is_reached_from_within_the_operation(monkeypatch):
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(gpu.xla_attention, "largest_cudnn_head", lambda: 128)
+    assert "__cudnn$fmha" in lowered(attend, attention([70, 0], 20, 2, 1, 64, 100, dtype="float16"))
 
 
 @pytest.fixture(scope="module")
