@@ -17,7 +17,7 @@ from benchmarks.gpu_check.sizes import FULL, TOY, Sizes
 from realizar_jax import RealizarError
 from realizar_jax.placement.devices import describe_device, resolve_device
 
-PARTS = ("parity", "transformers", "bandwidth", "generation", "kernels")
+PARTS = ("parity", "bandwidth", "generation", "transformers", "kernels")
 
 
 def results(device: jax.Device, sizes: Sizes, parts: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -30,9 +30,9 @@ def results(device: jax.Device, sizes: Sizes, parts: Sequence[str]) -> Iterator[
         yield from (("parity", row) for row in parity.check(f"{device.platform}:{device.id}", sizes))
     wait(theirs + ours)
     timed = {
-        "transformers": transformers,
         "bandwidth": speed.bandwidth(device, sizes),
         "generation": generation,
+        "transformers": transformers,
         "kernels": speed.kernels(device, sizes),
     }
     yield from ((part, row) for part, rows in timed.items() if part in parts for row in rows)

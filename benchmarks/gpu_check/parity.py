@@ -105,7 +105,8 @@ def compare_generations(device: str, sizes: Sizes, family: str, precision: Any) 
 def check(device: str, sizes: Sizes) -> Iterator[dict[str, Any]]:
     """Relative errors from the exact reference. Nearly all the time goes on compiling, so cases run side by side."""
     with ProcessPoolExecutor(max(1, (os.cpu_count() or 1) * 3 // 4), multiprocessing.get_context("spawn")) as pool:
-        futures = [pool.submit(compare_generations, device, sizes, *case) for case in sizes.generating]
-        futures += [pool.submit(compare_logits, device, sizes, *case) for case in sizes.parity]
-        for future in as_completed(futures):
-            yield from future.result()
+        cases = {pool.submit(compare_generations, device, sizes, *case): case for case in sizes.generating}
+        cases |= {pool.submit(compare_logits, device, sizes, *case): case for case in sizes.parity}
+        for future in as_completed(cases):
+            error = future.exception()
+            yield from [{"case": cases[future], "error": repr(error), "passed": False}] if error else future.result()

@@ -127,14 +127,14 @@ class PlaneBlock(ArrayBlock):
         """The first of each place's four, in its chunk."""
         return np.arange(0, CHUNK, 4, dtype=np.uint32).reshape(-1, self.hands).T.reshape(_PLACES)
 
-    @property
-    def groups(self) -> np.ndarray:
-        return self.columns % self.format.block // self.format.group
-
-    def once_a_group(self, values: jax.Array) -> jax.Array:
-        """Without the places that repeat another's group. It broadcasts back."""
-        changes = [np.diff(self.columns // self.format.group, axis=axis).any() for axis in range(len(_PLACES))]
-        return values[..., *(slice(None if changing else 1) for changing in changes)]
+    def place_scales(self, *, reused: bool) -> tuple[jax.Array, jax.Array | None]:
+        """XLA stores those that are `reused` and take some work, so these are left to broadcast over each group."""
+        groups = self.columns // self.format.group
+        scales = self.scales(groups % (self.format.block // self.format.group))
+        if not (reused and self.format.has_factors):
+            return scales
+        kept = [slice(None if np.diff(groups, axis=axis).any() else 1) for axis in range(groups.ndim)]
+        return jax.tree.map(lambda array: array[..., *kept], scales)
 
     def codes(self) -> UInt32[Array, "rows chunks *places"]:
         """One in each byte."""
@@ -142,8 +142,8 @@ class PlaneBlock(ArrayBlock):
 
     def dealt_values(self) -> list[Float32[Array, "rows chunks *places"]]:
         """An array for each of a place's four columns."""
-        words = self.codes()
-        return [self.values((words << 24 - 8 * byte).astype(jnp.int32) >> 24, self.groups) for byte in range(4)]
+        words, scales = self.codes(), self.place_scales(reused=True)
+        return [self.values((words << 24 - 8 * byte).astype(jnp.int32) >> 24, *scales) for byte in range(4)]
 
     def deal(self, x: Float32[Array, "tokens inputs"]) -> Float32[Array, "tokens 4 chunks *places"]:
         """Activations in the order of `dealt_values`."""

@@ -34,14 +34,18 @@ class ArrayBlock(ABC):
             return self.xp.take(np.array(self.format.levels, np.float32), codes, mode="clip")
         return codes.astype(np.float32) - np.float32(self.format.zero)
 
-    def values(self, codes: Any, groups: Place) -> Floats:
+    def scales(self, groups: Place) -> tuple[Floats, Floats | None]:
+        """With the minima, if there are any."""
+        format = self.format
+        return format.scale(self, groups), format.minimum(self, groups) if format.has_minimum else None
+
+    def values(self, codes: Any, scales: Floats, minima: Floats | None) -> Floats:
         """Products are exact where a sum follows, so a compiler may fuse them or not."""
-        format, levels = self.format, self.levels(codes)
-        scales = format.scale(self, groups)
+        levels = self.levels(codes)
         values = scales * levels
-        if ml_dtypes.finfo(format.d_type).nexp == 8:
+        if ml_dtypes.finfo(self.format.d_type).nexp == 8:
             values = _with_subnormal_scales(values, scales, levels, self.xp)
-        return values - format.minimum(self, groups) if format.has_minimum else values
+        return values if minima is None else values - minima
 
     def entry(self, codebook: Codebook, number: Place) -> Word:
         ranks = codebook.spread(codebook.entries.astype(np.uint32))
@@ -81,7 +85,7 @@ def unpack_blocks(format: BlockFormat, fields: Fields, xp: Any) -> Any:
     """`float32[..., block]`."""
     block, firsts = _SplitBlock(format, xp, fields), np.arange(0, format.block, 4, dtype=np.uint32)
     firsts = firsts.reshape(-1, format.group // 4)
-    values = block.values(format.codes.four(block, firsts).view(np.int8), firsts[:, :1] // format.group)
+    values = block.values(format.codes.four(block, firsts).view(np.int8), *block.scales(firsts[:, :1] // format.group))
     return values.reshape(*values.shape[:-2], format.block)
 
 

@@ -41,10 +41,7 @@ def _unpack_and_sum(dealt: jax.Array, block: PlaneBlock) -> jax.Array:
         # Each code stays where it is in its word, and its activation shrinks to match.
         levels = [(words & np.uint32(0xFF << 8 * byte)).astype(jnp.float32) for byte in range(4)]
         shrink = np.float32(256) ** -np.arange(4, dtype=np.float32)
-    scale = format.scale(block, block.groups)
-    minimum = format.minimum(block, block.groups) if format.has_minimum else None
-    if len(dealt) > 1:  # XLA then stores these.
-        scale, minimum = jax.tree.map(block.once_a_group, (scale, minimum))
+    scale, minimum = block.place_scales(reused=len(dealt) > 1)
     # Stored once, or each row would work them out again. The fifth is what a zero or a minimum takes off.
     four = jnp.unstack(dealt, axis=1)
     columns = jnp.stack([*map(operator.mul, four, shrink), _total(four) * (zero or 1)], 1)
