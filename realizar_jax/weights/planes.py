@@ -165,7 +165,7 @@ class PlaneBlock(ArrayBlock):
         if not self.format.levels:
             return super().levels(codes)
         codes = codes.astype(jnp.uint32)
-        words = list(np.resize(np.int8(self.format.levels), 16).view(np.uint32))
+        words: list[Word] = list(np.resize(np.int8(self.format.levels), 16).view(np.uint32))
         for digit in (4, 8):
             words = [jnp.where(codes & digit > 0, high, low) for low, high in itertools.batched(words, 2)]
         return ((words[0] << (~codes << 3 & 24)).astype(jnp.int32) >> 24).astype(jnp.float32)

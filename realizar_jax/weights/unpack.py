@@ -83,8 +83,8 @@ def split_fields(format: BlockFormat, blocks: Any) -> Fields:
 
 def unpack_blocks(format: BlockFormat, fields: Fields, xp: Any) -> Any:
     """`float32[..., block]`."""
-    block, firsts = _SplitBlock(format, xp, fields), np.arange(0, format.block, 4, dtype=np.uint32)
-    firsts = firsts.reshape(-1, format.group // 4)
+    block = _SplitBlock(format, xp, fields)
+    firsts = np.arange(0, format.block, 4, dtype=np.uint32).reshape(-1, format.group // 4)
     values = block.values(format.codes.four(block, firsts).view(np.int8), *block.scales(firsts[:, :1] // format.group))
     return values.reshape(*values.shape[:-2], format.block)
 

@@ -14,6 +14,7 @@ def table(result):
 def test_json_lists_what_transformers_saved(command, tiny):
     report = json.loads(command("info", tiny.folder, "--json").out)
     assert report["parameters"] == tiny.reference.num_parameters() == report["nbytes"] / 4
+    assert report["device"].startswith(f"{jax.default_backend()}:0")
     assert report["config"]["kv_heads"] == tiny.reference.config.num_key_value_heads
     shapes = {name: list(weight.shape) for name, weight in tiny.reference.named_parameters()}
     assert {tensor["name"]: tensor["shape"] for tensor in report["tensors"]} == shapes

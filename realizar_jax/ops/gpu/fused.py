@@ -62,9 +62,9 @@ def _on_tensor_cores(tokens: jax.Array, weight: Weight, options: Options) -> jax
     dtype = jnp.float32 if options.rounding(format_of(weight)) == "float32" else jnp.bfloat16
     if isinstance(weight, PlaneArray):
         # Ties the unpacking to its input, or XLA may unpack many layers early and hold them all.
-        tokens, weight = jax.lax.optimization_barrier((tokens, weight))
+        tokens, tied = jax.lax.optimization_barrier((tokens, weight))
         # Rounded before they are stacked, so that one thread writes all four from the same word.
-        tokens, matrix = weight.block.deal(tokens), jnp.stack([x.astype(dtype) for x in weight.block.dealt_values()], 1)
+        tokens, matrix = tied.block.deal(tokens), jnp.stack([x.astype(dtype) for x in tied.block.dealt_values()], 1)
     else:
         matrix = as_float32(weight)
     tokens, matrix = (jax.lax.collapse(x, 1).astype(dtype) for x in (tokens, matrix))
