@@ -1,6 +1,7 @@
 import json
 import re
 
+import jax
 import numpy as np
 
 from tests.tiny_models import gguf_contents, save_tiny, tiny_model, write_gguf
