@@ -27,7 +27,7 @@ def load(
     Args:
         source: A hub id ("owner/name" or "owner/name:Q4_K_M"), a folder, or a .safetensors, .gguf or .apr file.
         precision: "fast" may round activations and the cache; "exact" keeps them in float32.
-        kernels: "auto" for the best that the device has, or "reference" for plain `jax.numpy`.
+        kernels: "auto" for the best there are, "xla" for a GPU without our own, or "reference" for plain `jax.numpy`.
         device: "cpu", "gpu" or a `jax.Device`. By default, JAX's own default.
         overrides: Keys of config.json that replace or complete what the file says, such as {"sliding_window": 4096}.
     """

@@ -1,6 +1,7 @@
 """The weights of one layer."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import jax
 
@@ -87,3 +88,7 @@ class Layer:
     delta: Delta | None = None
     mlp: Mlp | None = None
     experts: Experts | None = None
+
+    @property
+    def first_matrix(self) -> Weight:
+        return cast(Attention, self.attention).q if self.delta is None else self.delta.qkv

@@ -32,6 +32,7 @@ _SHARED_BYTES = 200 << 10
 _PREFETCH_BYTES = 48 << 10  # How far ahead of its warps each block keeps the L2 cache.
 _MOST_TILES = 12
 _UPCOMING_BYTES = 6 << 20
+_LINE_BYTES = 128
 _LATE = False
 
 
@@ -129,7 +130,7 @@ def project(call: Project) -> Arrays:
         "x": call.x,
         "real": call.real.astype(jnp.int32),
         "choice": call.choice,
-        "upcoming": [_storage(weight) for weight in call.upcoming],
+        "upcoming": None if call.upcoming is None else _storage(call.upcoming),
         "norm": call.norm,
         "residual": call.residual,
         "weights": [_storage(weight) for weight in call.weights],
@@ -183,16 +184,7 @@ class _Block:
             following = self._fetch(unit + warps)
             if 0 < ahead < job.units:
                 self._prefetch(unit + ahead, where=(t.index % WARP < 1) & (unit + ahead < job.units))
-            if self.call.upcoming and blocks <= MULTIPROCESSORS:
-                with t.when((t.index % WARP < 1) & (unit + ahead >= job.units)):
-                    piece = (unit + ahead - job.units) * blocks + t.block
-                    total_bytes = sum(w.nbytes for w in self.call.upcoming)
-                    for weight, address in zip(self.call.upcoming, self.inputs["upcoming"]):
-                        size = (
-                            int(weight.nbytes * min(1, _UPCOMING_BYTES / total_bytes)) // (ahead * blocks) // 128 * 128
-                        )
-                        if size:
-                            t.prefetch(address + piece * size, size)
+            self._prefetch_upcoming(unit + ahead, ahead, blocks)
             self._multiply(unit, rows)
             return following
 
@@ -226,6 +218,15 @@ class _Block:
         start, end = row * job.row_bytes + chunk * size, t.minimum(row + _TILE, job.rows) * job.row_bytes
         with t.when(where & (start < end)):
             t.prefetch(matrix + start, t.minimum(end - start, size))
+
+    def _prefetch_upcoming(self, unit: Register, units: int, blocks: int) -> None:
+        """The `units` past this block's last stand for the start of the next launch, so that memory never idles."""
+        t, upcoming = self.t, self.call.upcoming
+        if upcoming is None or blocks > MULTIPROCESSORS or not units:
+            return
+        if size := min(upcoming.nbytes, _UPCOMING_BYTES) // (units * blocks) // _LINE_BYTES * _LINE_BYTES:
+            with t.when((t.index % WARP < 1) & (unit >= self.job.units)):
+                t.prefetch(self.inputs["upcoming"] + ((unit - self.job.units) * blocks + t.block) * size, size)
 
     def _fetch(self, unit: Register) -> list[Words]:
         t, job = self.t, self.job
