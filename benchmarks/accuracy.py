@@ -3,6 +3,7 @@
 The text is cut into chunks that each start from an empty cache, and only the second half of a chunk is scored.
 """
 
+import atexit
 import functools
 import re
 import tempfile
@@ -20,7 +21,7 @@ from benchmarks.model_files import SMOLLM2, hub_folder, real_gguf
 
 RECIPES = ("Q8_0", "Q4_K_M")
 CHUNKS, CHUNK_TOKENS = 8, 512
-_ATTEMPTS = 10
+_ATTEMPTS = 100  # With a tiny model on a busy machine, most runs lose their result.
 SCORED = slice(CHUNK_TOKENS // 2, -1)
 
 
@@ -32,9 +33,11 @@ def chunks(text: Path, repository: str = SMOLLM2) -> np.ndarray:
     return np.reshape(ids[: CHUNKS * CHUNK_TOKENS], (CHUNKS, CHUNK_TOKENS))
 
 
+@functools.lru_cache(maxsize=1)
 @torch.inference_mode()
-def float32_logits(tokens: np.ndarray, repository: str = SMOLLM2) -> np.ndarray:
+def float32_logits(text: Path, repository: str) -> np.ndarray:
     """transformers' logits at the scored positions."""
+    tokens = chunks(text, repository)
     model = transformers.AutoModelForCausalLM.from_pretrained(hub_folder(repository), dtype=torch.float32)
     return np.stack([model(row[None]).logits[0, SCORED].numpy() for row in torch.from_numpy(tokens)])
 
@@ -70,7 +73,7 @@ def mean_kl(reference: np.ndarray, logits: np.ndarray) -> float:
 def compare(text: Path, repository: str = SMOLLM2, recipes: Sequence[str] = RECIPES) -> dict[str, dict[str, float]]:
     """Our mean KL and llama.cpp's for each recipe. llama.cpp's is from its own float32 run."""
     tokens = chunks(text, repository)
-    reference = float32_logits(tokens, repository)
+    reference = float32_logits(text, repository)
     results = {}
     paths = [real_gguf(repository, recipe) for recipe in recipes]
     for recipe, path, theirs in zip(
@@ -87,16 +90,26 @@ def compare(text: Path, repository: str = SMOLLM2, recipes: Sequence[str] = RECI
 
 def llamacpp_kl(text: Path, base: Path, paths: Sequence[Path], context: int = CHUNK_TOKENS) -> list[float]:
     """The mean KL of each file from `base`, with llama.cpp running them all."""
-    with tempfile.TemporaryDirectory() as folder:
-        perplexity = [llamacpp.tool("llama-perplexity"), "--file", text, "--ctx-size", context, "--chunks", CHUNKS]
-        perplexity += ["--kl-divergence-base", Path(folder) / "logits"]
-        llamacpp.run(*perplexity, "--model", base)
-        return [_printed_kl([*perplexity, "--model", path, "--kl-divergence"]) for path in paths]
+    return [_printed_kl(text, context, saved_logits(text, context, base), path) for path in paths]
 
 
-def _printed_kl(command: Sequence[object]) -> float:
+@functools.cache
+def saved_logits(text: Path, context: int, model: Path) -> Path:
+    """llama-perplexity's file of logits. It takes long to make, so it is kept until this process ends."""
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    _perplexity(text, context, path := Path(folder.name) / "logits", model)
+    return path
+
+
+def _perplexity(text: Path, context: int, logits: Path, model: Path, *options: str) -> str:
+    command = [llamacpp.tool("llama-perplexity"), "--file", text, "--ctx-size", context, "--chunks", CHUNKS]
+    return llamacpp.run(*command, "--kl-divergence-base", logits, "--model", model, *options)
+
+
+def _printed_kl(text: Path, context: int, logits: Path, model: Path) -> float:
     """llama-perplexity sometimes exits before its logging thread has printed the result."""
     for _ in range(_ATTEMPTS):
-        if found := re.search(r"Mean +KLD: +(\S+)", llamacpp.run(*command)):
+        if found := re.search(r"Mean +KLD: +(\S+)", _perplexity(text, context, logits, model, "--kl-divergence")):
             return float(found[1])
     raise RuntimeError(f"llama-perplexity printed no mean KL in {_ATTEMPTS} runs")

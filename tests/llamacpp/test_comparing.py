@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 import realizar_jax as rj
-from benchmarks import llamacpp
+from benchmarks import accuracy, llamacpp
 from benchmarks.model_files import smollm2_gguf
 
 pytestmark = pytest.mark.llamacpp
@@ -16,17 +16,15 @@ pytestmark = pytest.mark.llamacpp
 LLAMACPP = {"Q8_0": (16.789, 0.0035, 0.964), "Q4_K_M": (17.595, 0.0500, 0.877), "Q4_0": (20.416, 0.2000, 0.763)}
 
 
-def saved_logits(model, text, path, context=512, chunks=8):
+def saved_logits(model, text, path, context, chunks):
     options = ("--file", text, "--ctx-size", context, "--chunks", chunks, "--kl-divergence-base", path)
     llamacpp.run(llamacpp.tool("llama-perplexity"), "--model", model, *options)
     return path
 
 
 @pytest.fixture(scope="module")
-def base(wikitext, tmp_path_factory):
-    path = saved_logits(smollm2_gguf("F32"), wikitext, tmp_path_factory.mktemp("saved") / "F32.logits")
-    yield path
-    path.unlink()
+def base(wikitext):
+    return accuracy.saved_logits(wikitext, accuracy.CHUNK_TOKENS, smollm2_gguf("F32"))
 
 
 def test_exact_precision_gives_llamacpps_float32_logits(base, wikitext):

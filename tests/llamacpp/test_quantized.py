@@ -26,7 +26,7 @@ def mean_kl(wikitext):
 
 def test_the_scored_tokens_are_llama_perplexitys(wikitext):
     tokens = accuracy.chunks(wikitext)
-    logits, targets = accuracy.float32_logits(tokens), tokens[:, accuracy.SCORED.start + 1 :]
+    logits, targets = accuracy.float32_logits(wikitext, SMOLLM2), tokens[:, accuracy.SCORED.start + 1 :]
     loss = torch.nn.functional.cross_entropy(torch.tensor(logits).flatten(0, 1), torch.tensor(targets).flatten())
     assert loss.exp().item() == pytest.approx(LLAMACPP_PERPLEXITY, rel=2e-4)
 
