@@ -82,7 +82,7 @@ class Driver:
             while waiting or self._running().any():
                 yield from self._decode(until_a_slot_is_free=bool(waiting))
                 while waiting and (free := np.flatnonzero(~self._running())).size:
-                    yield from self._put(waiting.popleft(), free[0], waiting)
+                    yield from self._put(waiting.popleft(), int(free[0]), waiting)
         self.cache = self.slots.state.cache
         self.processor_states = self.slots.processor_states()
 
