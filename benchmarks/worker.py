@@ -43,6 +43,8 @@ class Worker:
 def _serve(engine: str, cores: str) -> None:
     os.sched_setaffinity(0, json.loads(cores))
     replies, sys.stdout = sys.stdout, sys.stderr
+    # The test extra's CUDA plugin loads 300 MB of libraries even for the CPU, which is no part of an engine's memory.
+    sys.modules["jax_plugins"] = None
     works = importlib.import_module(f"benchmarks.engines.{engine}")
     meters: dict[str, Meter] = {}
     for request in sys.stdin:
