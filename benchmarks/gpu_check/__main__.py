@@ -44,8 +44,8 @@ def _shown(value: Any) -> str:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description="Check a GPU, and time it.")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--device", default="gpu")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="by default, all")
+    parser.add_argument("--device", default="gpu", help="gpu, gpu:N or cpu")
     parser.add_argument("--toy", action="store_true", help="tiny sizes, to try the check itself")
     parser.add_argument(
         "--output", type=Path, default=Path("build/gpu_check.jsonl"), help="gets a line for each result"
@@ -54,12 +54,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leaves room for transformers.
     try:
         device = resolve_device(options.device)
-    except RealizarError as error:
+        options.output.parent.mkdir(parents=True, exist_ok=True)
+        output = options.output.open("a", encoding="utf-8")
+    except (RealizarError, OSError) as error:
         parser.error(str(error))
 
     start, failures = time.perf_counter(), 0
-    options.output.parent.mkdir(parents=True, exist_ok=True)
-    with options.output.open("w", encoding="utf-8") as output:
+    with output:
         for part, row in results(device, TOY if options.toy else FULL, options.parts):
             failures += not row.get("passed", True)
             print(json.dumps({"part": part} | row), file=output, flush=True)

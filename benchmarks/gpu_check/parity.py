@@ -23,6 +23,7 @@ FAST_LOGPROBS = 3e-2
 """Rounding moves them by up to 0.01, and those of other tokens or positions would be off by more than 0.1."""
 
 _PROMPT, _STEPS, _NEW_TOKENS = 24, 4, 20
+_MOST_WORKERS = 12  # Each takes some of the card's memory.
 
 
 @jax.jit
@@ -90,21 +91,27 @@ def compare_logits(device: str, sizes: Sizes, family: str, weights: str) -> list
 def compare_generations(device: str, sizes: Sizes, family: str, precision: Any) -> list[dict[str, Any]]:
     """The log-probabilities that `generate` reports, against the reference's for the same tokens."""
     reference, model = _models(device, sizes, family, "Q4_K_M")
-    model, prompts = model.with_options(precision=precision), np.random.default_rng(0).integers(0, 5, (3, _PROMPT))
+    model, length = model.with_options(precision=precision), sizes.generated_after
+    prompts = np.random.default_rng(0).integers(0, 5, (3, length))
 
     def error(**options: Any) -> float:
         result = rj.generate(model, prompts.tolist(), max_new_tokens=_NEW_TOKENS, eos=(), **options)
         scores = rj.score(reference, np.hstack([prompts, result.tokens]))
-        return _error(result.logprobs, scores[:, _PROMPT - 1 :])
+        return _error(result.logprobs, scores[:, length - 1 :])
 
     sampler = rj.Sampler(temperature=0.8, top_k=200, top_p=0.5)
-    errors = {"sampled": error(sampler=sampler, key=jax.random.key(0), slots=2), "drafted": error(draft="lookup")}
+    errors = {
+        "sampled": error(sampler=sampler, key=jax.random.key(0), slots=2),
+        # The rows pass the first quarter of this cache, where XLA's attention takes another branch.
+        "drafted": error(draft="lookup", cache=rj.init_cache(model, len(prompts), 4 * (length + _NEW_TOKENS // 2))),
+    }
+    errors |= {"int8_cache": error(cache_dtype="int8")} if precision == "fast" else {}
     return [_row(family, "Q4_K_M", model, errors, EXACT_LIMIT if precision == "exact" else FAST_LOGPROBS)]
 
 
 def check(device: str, sizes: Sizes) -> Iterator[dict[str, Any]]:
     """Relative errors from the exact reference. Nearly all the time goes on compiling, so cases run side by side."""
-    with ProcessPoolExecutor(max(1, (os.cpu_count() or 1) * 3 // 4), multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(min(os.cpu_count() or 1, _MOST_WORKERS), multiprocessing.get_context("spawn")) as pool:
         cases = {pool.submit(compare_generations, device, sizes, *case): case for case in sizes.generating}
         cases |= {pool.submit(compare_logits, device, sizes, *case): case for case in sizes.parity}
         for future in as_completed(cases):

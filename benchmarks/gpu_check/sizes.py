@@ -37,6 +37,8 @@ class Sizes:
     """Family and weights. Q4_K_M is also checked without our kernels, and under grad and vmap."""
     generating: tuple[tuple[str, str], ...]
     """The family and precision of each generation that is checked."""
+    generated_after: int
+    """The length of their prompts."""
     kernel_types: tuple[str, ...]
     kernel_width: int
     streamed_bytes: int
@@ -55,7 +57,8 @@ FULL = Sizes(
         *((family, "Q4_K_M") for family in FAMILIES),
         *zip(itertools.cycle(("llama", "qwen2", "qwen3")), FORMATS),
     ),
-    generating=tuple(itertools.product(("llama", "qwen3_5_moe_text"), ("exact", "fast"))),
+    generating=tuple(itertools.product(("llama", "gemma3_text", "qwen3_5_moe_text"), ("exact", "fast"))),
+    generated_after=520,
     kernel_types=("Q4_0", "Q8_0", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "BF16", "F16"),
     kernel_width=8192,
     streamed_bytes=1 << 30,
@@ -73,6 +76,7 @@ TOY = Sizes(
     families={"llama": replace(PRESETS["tiny"], layers=1, width=32, ffn_width=32)},
     parity=(("llama", "Q4_K_M"),),
     generating=(("llama", "exact"),),
+    generated_after=8,
     kernel_types=("Q8_0",),
     kernel_width=256,
     streamed_bytes=1 << 17,

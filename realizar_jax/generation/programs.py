@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import time
 import weakref
 from collections.abc import Callable, Hashable
@@ -47,7 +48,7 @@ class Programs:
             shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), args)
             donated = inspect.signature(function).parameters.keys() & {"cache", "state"}
             jitted = jax.jit(function, static_argnames=tuple(static), donate_argnames=tuple(donated))
-            options = _WHOLE_GRAPHS if self._device.platform == "gpu" else _UNSPLIT if slight else None
+            options = _graph_options() if self._device.platform == "gpu" else _UNSPLIT if slight else None
             slot.append(with_jit(jitted.lower, *shapes, **static).compile(options))
             self.compile_seconds += time.perf_counter() - start
             self.compilations += 1
@@ -56,6 +57,11 @@ class Programs:
     def run(self, function: Callable[..., Any], *args: Any, **static: Any) -> Any:
         """Waits for the result, so that the device is idle if the clock stops next, and Ctrl-C finds no queue."""
         return jax.block_until_ready(with_jit(self.compile(function, *args, **static), *args))
+
+
+def _graph_options() -> Any:
+    """What the user has set goes first."""
+    return {name: value for name, value in _WHOLE_GRAPHS.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 
 def with_jit(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

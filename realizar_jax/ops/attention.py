@@ -12,6 +12,7 @@ from jaxtyping import Array, BFloat16, Bool, Float32, Int32, Shaped
 from realizar_jax.errors import InputError, UnsupportedError
 from realizar_jax.ops import storage
 from realizar_jax.ops.attention_back import Mix, attend_forward
+from realizar_jax.ops.backends import AttentionKind
 from realizar_jax.ops.norm import rms_norm
 from realizar_jax.ops.operation import Arrays, Operation, conform, jvp_where_moved
 from realizar_jax.ops.options import EXACT_REFERENCE, Options
@@ -74,6 +75,11 @@ class Attend:
     def with_cache(self, arrays: Arrays) -> Self:
         changes: dict[str, Any] = dict(zip(self.cache_fields, arrays, strict=False))
         return replace(self, **changes)
+
+    @property
+    def kind(self) -> AttentionKind:
+        pairs = 0 if self.cos is None else self.cos.shape[-1]
+        return AttentionKind(self.q.shape[-1], self.keys.dtype, pairs, self.options)
 
     @property
     def most_tokens(self) -> int:
@@ -162,8 +168,8 @@ def prepared(call: Attend) -> Attend:
     return with_tokens_stored(replace(call, q=q, q_norm=None, slots=slots))
 
 
-def mixed_in_blocks(call: Attend, products: DTypeLike = jnp.float32, keys: int | None = None) -> jax.Array:
-    """Each head's output for a prepared call, from this many `keys` at a time, with `products` of this type."""
+def mixed_in_blocks(call: Attend, products: DTypeLike = jnp.float32, keys_at_once: int | None = None) -> jax.Array:
+    """Each head's output for a prepared call, with `products` of this type."""
     (batch, tokens, _, size), (_, kv_heads, length, _), q, slots = call.q.shape, call.keys.shape, call.q, call.slots
     queries, sink_queries = (
         rope(q, *turn).reshape(batch, tokens, kv_heads, -1, size).transpose(0, 2, 3, 1, 4) * call.scale
@@ -174,7 +180,10 @@ def mixed_in_blocks(call: Attend, products: DTypeLike = jnp.float32, keys: int |
     if call.sinks:
         softmax = _absorb(call, products, softmax, sink_queries, 0, call.sinks, jnp.zeros_like(slots))
 
-    count, oldest = min(length, keys or (_KEYS_FOR_A_TOKEN if tokens == 1 else _KEYS_FOR_A_PROMPT)), oldest_slots(call)
+    count, oldest = (
+        min(length, keys_at_once or (_KEYS_FOR_A_TOKEN if tokens == 1 else _KEYS_FOR_A_PROMPT)),
+        oldest_slots(call),
+    )
 
     def absorb(block: Any, softmax: _Softmax) -> _Softmax:
         return _absorb(call, products, softmax, queries, block * count, count, oldest)

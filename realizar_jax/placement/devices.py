@@ -4,6 +4,8 @@ import jax
 
 from realizar_jax.errors import InputError, UnsupportedError
 
+_FOR_A_CARD = ": install the `cuda12` or `cuda13` extra for an NVIDIA card, and check its driver and JAX_PLATFORMS"
+
 
 def resolve_device(device: "str | jax.Device | None") -> jax.Device:
     """None is JAX's default device: a GPU when there is one. A name is a platform, with an index as in `"gpu:1"`."""
@@ -18,7 +20,7 @@ def resolve_device(device: "str | jax.Device | None") -> jax.Device:
     try:
         devices = jax.local_devices(backend=platform)
     except RuntimeError:
-        advice = ": install the `cuda12` or `cuda13` extra for an NVIDIA card" if platform in ("gpu", "cuda") else ""
+        advice = _FOR_A_CARD if platform in ("gpu", "cuda") else ""
         raise UnsupportedError(f"JAX finds no {platform} device{advice}") from None
     if int(index or 0) >= len(devices):
         raise InputError(f"there is no device {device!r}: JAX finds {len(devices)} of that kind")

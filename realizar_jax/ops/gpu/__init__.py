@@ -86,8 +86,7 @@ def project(call: Project) -> Arrays:
 
 
 def attend(call: Attend) -> Arrays:
-    (_, tokens, _, size), pairs = call.q.shape, 0 if call.cos is None else call.cos.shape[-1]
-    if tokens == 1 and attention_kernel(AttentionKind(size, call.keys.dtype, pairs, call.options)) == "hopper":
+    if call.slots.shape[1] == 1 and attention_kernel(call.kind) == "hopper":
         from realizar_jax.ops.gpu.hopper import attention
 
         return attention.attend(call)

@@ -1,4 +1,4 @@
-"""Attention on any card, with no loop whose end the host must ask for: that would cut a step's CUDA graph apart."""
+"""Attention on any card: XLA for a few tokens, and cuDNN for a prompt."""
 
 import functools
 
@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from realizar_jax.ops import storage
 from realizar_jax.ops.attention import Attend, mixed_in_blocks, oldest_slots, prepared, rope, visible_places
 from realizar_jax.ops.operation import Arrays
 
 _SHORTEST_REACH = 2048
 _GROWTH = 4
+_VALUES_AT_ONCE = 1 << 24  # XLA stores a masked or widened copy of what it takes in.
 MODE = "plain"
 _FEW_TOKENS = 16  # Up to this many a row cost less than the copy of the cache that cuDNN needs.
 _MOST_MASK_BYTES = 1 << 30
@@ -56,13 +58,18 @@ def attend(call: Attend) -> Arrays:
 
 
 def _mixed_at_once(call: Attend, products: DTypeLike) -> jax.Array:
-    """From the shortest of a few beginnings of the cache that has every filled slot."""
-    reaches = [length := call.keys.shape[2]]
+    """From the shortest of a few beginnings of the cache that has every filled slot.
+
+    Only past those is there a loop. In a user's own program, the host must be asked after each of its rounds.
+    """
+    length = call.keys.shape[2]
+    most = min(length, max(_VALUES_AT_ONCE * length // call.keys.size, storage.BLOCK))
+    reaches = [length] if most == length or call.ring else [most, length]
     while not call.ring and reaches[0] > _SHORTEST_REACH:
         reaches.insert(0, -(-reaches[0] // _GROWTH))
 
     def within(reach: int) -> jax.Array:
-        return mixed_in_blocks(call.with_cache(tuple(x[:, :, :reach] for x in call.cache)), products, length)
+        return mixed_in_blocks(call.with_cache(tuple(x[:, :, :reach] for x in call.cache)), products, most)
 
     index = sum(jnp.int32(call.slots.max() >= reach) for reach in reaches[:-1])
     return jax.lax.switch(index, [functools.partial(within, reach) for reach in reaches])

@@ -12,7 +12,6 @@ from realizar_jax.ops.projection import Project
 from realizar_jax.weights.packed import PackedArray, Weight, take_rows
 from realizar_jax.weights.planes import PlaneArray
 
-_WEIGHTS_AT_ONCE = 1 << 26  # Bounds what is unpacked at any moment.
 _TILES = (16, 32, 64, 128, 256)
 
 
@@ -27,7 +26,7 @@ def multiply(call: Project) -> Arrays:
         return jax.lax.map(
             lambda tile: fused.matmul(tile[0], _expert(stack, tile[1]), call.options),
             (tiles, owners),
-            batch_size=min(len(tiles), max(_WEIGHTS_AT_ONCE // (outputs * inputs), 1)),
+            batch_size=min(len(tiles), max(fused.WEIGHTS_AT_ONCE // (outputs * inputs), 1)),
         )
 
     if len(tokens) <= experts:

@@ -2,10 +2,12 @@
 
 import functools
 import operator
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.options import Options
@@ -13,6 +15,9 @@ from realizar_jax.weights.codes import EACH_BYTE
 from realizar_jax.weights.packed import Weight, as_float32, format_of
 from realizar_jax.weights.planes import PlaneArray, PlaneBlock
 
+WEIGHTS_AT_ONCE = 1 << 26
+"""Bounds what is unpacked at any moment."""
+_ROW_MULTIPLE = 128
 _FEW_TOKENS = 8
 """Up to this many meet each weight as it is unpacked, unless it comes from a table: XLA stores those for a second."""
 _total = functools.partial(functools.reduce, operator.add)
@@ -21,12 +26,21 @@ _total = functools.partial(functools.reduce, operator.add)
 def matmul(x: jax.Array, weight: Weight, options: Options) -> jax.Array:
     """Never rounds to 8 bits, which would only cost time here and lose more than bfloat16 products do."""
     tokens = x.reshape(-1, x.shape[-1])
-    if isinstance(weight, PlaneArray) and len(tokens) <= (1 if weight.block.format.levels else _FEW_TOKENS):
-        products = _unpack_and_sum(weight.block.deal(tokens), weight.block)
+    dtype = jnp.float32 if options.rounding(format_of(weight)) == "float32" else jnp.bfloat16
+    if not isinstance(weight, PlaneArray):
+        matrix = as_float32(weight)
+        products = (matrix * tokens).sum(-1) if len(tokens) == 1 else _on_tensor_cores(tokens, matrix, dtype, options)
     elif len(tokens) == 1:
-        products = (as_float32(weight) * tokens).sum(-1)
+        products = _unpack_and_sum(weight.block.deal(tokens), weight.block)
+    elif len(tokens) <= _FEW_TOKENS and not weight.block.format.levels:
+        products = jnp.hstack([_unpack_and_sum(slab.deal(tokens), slab) for slab in _slabs(weight)])
     else:
-        products = _on_tensor_cores(tokens, weight, options)
+        # Ties the unpacking to its input, or XLA may unpack many layers early and hold them all.
+        tokens, tied = jax.lax.optimization_barrier((tokens, weight))
+        dealt = tied.block.deal(tokens)
+        products = jnp.hstack(
+            [_on_tensor_cores(dealt, _unpacked(slab, dtype), dtype, options) for slab in _slabs(tied)]
+        )
     return products.reshape(*x.shape[:-1], -1)
 
 
@@ -58,15 +72,18 @@ def _unpack_and_sum(dealt: jax.Array, block: PlaneBlock) -> jax.Array:
     return jnp.stack(jax.lax.reduce(tuple(map(terms, columns)), (np.float32(0),) * len(dealt), add_each, [1]))
 
 
-def _on_tensor_cores(tokens: jax.Array, weight: Weight, options: Options) -> jax.Array:
-    dtype = jnp.float32 if options.rounding(format_of(weight)) == "float32" else jnp.bfloat16
-    if isinstance(weight, PlaneArray):
-        # Ties the unpacking to its input, or XLA may unpack many layers early and hold them all.
-        tokens, tied = jax.lax.optimization_barrier((tokens, weight))
-        # Rounded before they are stacked, so that one thread writes all four from the same word.
-        tokens, matrix = tied.block.deal(tokens), jnp.stack([x.astype(dtype) for x in tied.block.dealt_values()], 1)
-    else:
-        matrix = as_float32(weight)
+def _slabs(weight: PlaneArray) -> list[PlaneBlock]:
+    """An output head can have more weights than a layer."""
+    rows = max(WEIGHTS_AT_ONCE // weight.shape[-1] // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
+    return [replace(weight.block, data=weight.data[start : start + rows]) for start in range(0, weight.rows, rows)]
+
+
+def _unpacked(block: PlaneBlock, dtype: DTypeLike) -> jax.Array:
+    """Rounded before they are stacked, so that one thread writes all four values from the same word."""
+    return jnp.stack([values.astype(dtype) for values in block.dealt_values()], 1)
+
+
+def _on_tensor_cores(tokens: jax.Array, matrix: jax.Array, dtype: DTypeLike, options: Options) -> jax.Array:
     tokens, matrix = (jax.lax.collapse(x, 1).astype(dtype) for x in (tokens, matrix))
     precision = "highest" if options.precision == "exact" else "default"
     return jnp.matmul(tokens, matrix.T, precision=precision, preferred_element_type=jnp.float32)

@@ -1,6 +1,6 @@
 """Runs the Hopper kernels in NumPy: all threads of the grid in step, with each instruction as PTX defines it.
 
-A load or store that is misaligned or outside every array fails. Races and timing cannot be seen here.
+A load or store that is misaligned or outside every array fails, and so does a race. Timing cannot be seen here.
 """
 
 import contextlib
@@ -8,6 +8,8 @@ import contextlib
 import jax
 import ml_dtypes
 import numpy as np
+
+from tests.ops.gpu.races import Accesses
 
 GAP = 4096
 
@@ -24,7 +26,7 @@ class Lanes(np.ndarray):
 class Memory:
     def __init__(self, arrays, starts):
         self.bytes = np.full(starts[-1], 0xFF, np.uint8)
-        self.owned = np.zeros(starts[-1], bool)
+        self.owned, self.accesses = np.zeros(starts[-1], bool), Accesses()
         for array, start in zip(arrays, starts, strict=False):
             self.bytes[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
             self.owned[start : start + array.nbytes] = True
@@ -64,6 +66,7 @@ class EmulatedThread:
         self.grid, self.memory, self.count = grid, memory, grid.blocks * grid.threads
         self.block, self.index = (x.view(Lanes) for x in np.divmod(np.arange(self.count, dtype="u4"), grid.threads))
         self.active = np.ones(self.count, bool)
+        self.barriers = np.zeros((self.count, 2), int)  # Passed with the block, and with the cluster.
         self.shared = self.lanes(0)
         self.shared_stride = -(-grid.shared_bytes // GAP) * GAP + GAP
         starts = np.arange(grid.blocks + 1) * self.shared_stride
@@ -119,21 +122,24 @@ class EmulatedThread:
     def locate(self, address, size, active, block=None):
         address = np.asarray(address)
         if address.dtype == np.uint64:
-            return self.memory.bytes, self.memory.locate(address[active], size)
+            return self.memory, self.memory.locate(address[active], size)
         assert (address[active] < self.shared_stride).all()
         address = address + np.asarray(self.block if block is None else block) * self.shared_stride
-        return self.shared_memory.bytes, self.shared_memory.locate(address[active], size)
+        return self.shared_memory, self.shared_memory.locate(address[active], size)
 
     def load(self, address, size, *, floats=False, where=None):
         active = self.active if where is None else self.active & np.asarray(where)
         memory, places = self.locate(address, size, active)
         loaded = np.zeros((self.count, max(size, 4)), np.uint8)
-        loaded[active, :size] = memory[places]
+        loaded[active, :size] = memory.bytes[places]
+        memory.accesses.note(places, np.flatnonzero(active), self.barriers[active])
         return [word.copy().view(Lanes) for word in loaded.view("f4" if floats else "u4").T]
 
     def store(self, address, words, block=None):
         memory, places = self.locate(address, 4 * len(words), self.active, block)
-        memory[places] = np.stack([word.view("u4") for word in words], 1).view(np.uint8)[self.active]
+        values = np.stack([np.asarray(word).view("u4") for word in words], 1)[self.active]
+        memory.bytes[places] = values.view(np.uint8)
+        memory.accesses.note(places, np.flatnonzero(self.active), self.barriers[self.active], values)
 
     def store_in_leader(self, address, word):
         self.store(address, [word], self.block - self.block % self.grid.cluster)
@@ -146,10 +152,13 @@ class EmulatedThread:
     def await_inputs(self):
         self.assert_together(self.grid.threads)
 
-    sync_block = await_inputs
+    def sync_block(self):
+        self.assert_together(self.grid.threads)
+        self.barriers[self.active, 0] += 1
 
     def sync_cluster(self):
         self.assert_together(self.grid.threads * self.grid.cluster)
+        self.barriers[self.active] += 1
 
     @contextlib.contextmanager
     def when(self, condition):
@@ -159,6 +168,7 @@ class EmulatedThread:
 
     def loop(self, start, stop, step, body, state=()):
         index, state = self.lanes(start), jax.tree.map(self.lanes, state)
+        assert (np.int64(index) < np.int64(self.lanes(stop)) + step)[self.active].all(), "the count would wrap round"
         while (running := self.active & np.asarray(index < stop)).any():
             with self.when(running):
                 if (result := body(index, state)) is not None:
@@ -178,6 +188,8 @@ def launch(name, kernel, grid, inputs, outputs, updated=()):
     thread = EmulatedThread(grid, memory)
     with np.errstate(all="ignore"):
         kernel(thread, *tree.unflatten([np.full(thread.count, start, "u8").view(Lanes) for start in starts[:-1]]))
+    for space in (memory, thread.shared_memory):
+        space.accesses.check(grid)
     after = [
         memory.bytes[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
         for x, start in zip(arrays, starts, strict=False)

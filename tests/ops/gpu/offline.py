@@ -24,12 +24,13 @@ from realizar_jax.generation.reader import _read_piece
 from realizar_jax.generation.request import make_request
 from realizar_jax.generation.steps import Last
 from realizar_jax.loading.presets import PRESETS
-from realizar_jax.ops import Options, Project, project
+from realizar_jax.ops import Options, Project, attend, project
 from realizar_jax.weights.formats import FORMATS, BlockFormat
 from realizar_jax.weights.planes import PlaneArray
+from tests.ops.calls import attention
 from tests.ops.gpu.layouts import as_on_a_gpu
 
-PROMPT, CACHE, SQUARE, DEPTH = 128, 4096, 4096, 3
+PROMPT, CACHE, SQUARE, HEAD_ROWS, DEPTH = 128, 4096, 4096, 151936, 3
 MODELS = {
     "dense": replace(PRESETS["mistral-7b"], layers=1, layer_kinds=None, window=None, vocab_size=512),
     "moe": replace(PRESETS["qwen3-30b-a3b"], layers=1, experts=32, vocab_size=512),
@@ -104,14 +105,25 @@ def steps(device, model, names, rows=1, sampler=None):
     return {name: compile[name]() | {"cache": cache_bytes} for name in names}
 
 
-def one_product(device, format):
-    shape = (SQUARE, SQUARE)
+def one_product(device, format, rows=SQUARE, tokens=1):
+    shape = (rows, SQUARE)
     if isinstance(format, BlockFormat):
         weight = PlaneArray(PlaneArray.storage(format, shape), format.name, shape)
     else:
         weight = jax.ShapeDtypeStruct(shape, format.dtype)
-    x, real = np.ones((1, 1, SQUARE), np.float32), np.ones((1, 1), bool)
+    x, real = np.ones((1, tokens, SQUARE), np.float32), np.ones((1, tokens), bool)
     return compiled_for(device, project, Project(x=x, weights=(weight,), biases=(None,), real=real, options=Options()))
+
+
+def long_cache(device):
+    """Of bytes, which XLA must widen."""
+    call = attention([0] * 8, 1, 32, 8, 128, 1)
+    codes, scales = (jax.ShapeDtypeStruct((8, 8, 32768, size), kind) for size, kind in ((128, "int8"), (4, "bfloat16")))
+
+    def step(call, cache):
+        return attend(call.with_cache(cache))
+
+    return compiled_for(device, step, replace(call, keys=None, values=None), (codes, codes, scales, scales))
 
 
 def main(card):
@@ -131,6 +143,8 @@ def main(card):
         }
         found["sampled"] = steps(device, models["dense"], ["decode"], rows=8, sampler=rj.Sampler(top_p=0.9))
         found["types"] = {name: one_product(device, format) for name, format in FORMATS.items()}
+        found["head"] = one_product(device, FORMATS["Q6_K"], rows=HEAD_ROWS, tokens=40)
+        found["long cache"] = long_cache(device)
     print(json.dumps(found))
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -23,7 +24,8 @@ def flash_calls(monkeypatch):
         calls.append(implementation)
         if on_a_card:
             return real(*arrays, implementation=implementation, **options)
-        return real(*(array.astype("float32") for array in arrays), **options).astype("float16")
+        bias = jnp.where(options.pop("mask"), 0.0, -32768.0)  # cuDNN adds its mask, which hides no NaN.
+        return real(*(array.astype("float32") for array in arrays), bias=bias, **options).astype("float16")
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", counted)
     monkeypatch.setattr(gpu_attention, "largest_cudnn_head", lambda: 128)
@@ -74,8 +76,9 @@ def test_what_is_beyond_flash_attention(flash_calls, size, dtype, change, tolera
     assert not flash_calls
 
 
-@pytest.mark.parametrize("tokens", [1, 3])
-@pytest.mark.parametrize("held", [0, 9, 10, 39, 40, 159])
+@pytest.mark.parametrize(("tokens", "held"), [(1, 0), (1, 15), (1, 16), (3, 14), (1, 63), (1, 64), (3, 150), (1, 159)])
 def test_few_tokens_reach_all_that_is_filled(monkeypatch, tokens, held):
+    """They take in the first 16 slots, the first 64, or blocks of 64."""
     monkeypatch.setattr(gpu_attention, "_SHORTEST_REACH", 16)
+    monkeypatch.setattr(gpu_attention, "_VALUES_AT_ONCE", 64 * 2 * 2 * 64)
     assert_attends(attention([held, 0], tokens, 6, 2, 64, 160, dtype="float16", norm=True))

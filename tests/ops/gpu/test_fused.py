@@ -40,3 +40,10 @@ def test_fast_precision_loses_no_more_than_its_definition(name):
     call = projection([name], [33], 768, (2, 9))
     ours, defined = (relative_error(y, true_product(call)) for (y,) in (on_gpu_path(call), project_unfused(call)))
     assert ours <= 1.001 * defined
+
+
+@pytest.mark.parametrize("tokens", [2, 9])
+def test_a_large_matrix_is_taken_in_slabs(monkeypatch, tokens):
+    monkeypatch.setattr(gpu.fused, "WEIGHTS_AT_ONCE", 128 * 256)
+    call = projection(["Q6_K"], [300], 256, (1, tokens), precision="exact")
+    assert relative_error(on_gpu_path(call)[0], true_product(call)) < 2e-6

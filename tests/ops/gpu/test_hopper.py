@@ -154,10 +154,10 @@ def test_other_kinds_of_attention(size, made, change):
     assert_attends(replace(attention([290, 0, 149, 150], 1, 2, 1, size, 300, dtype="float16", **made), **change))
 
 
-@pytest.mark.parametrize("sinks", [0, 3])
-def test_attention_in_a_ring(sinks):
-    call = attention([192] * 6, 1, 2, 1, 64, 192, dtype="float16")
-    slots, angles = np.int32([[1], [3], [101], [103], [1000], [-1]]), normal(np.random.default_rng(1), 6, 1, 32)
+@pytest.mark.parametrize(("sinks", "size"), [(0, 64), (3, 64), (64, 256)])
+def test_attention_in_a_ring(sinks, size):
+    call = attention([192] * 6, 1, 2, 1, size, 192, dtype="float16")
+    slots, angles = np.int32([[1], [3], [101], [103], [1000], [-1]]), normal(np.random.default_rng(1), 6, 1, size // 2)
     turn = {"sink_cos": np.cos(angles), "sink_sin": np.sin(angles)} if sinks else {}
     assert_attends(replace(call, slots=slots, ring=True, window=100, sinks=sinks, **turn))
 
@@ -180,3 +180,10 @@ def test_deltanet_agrees_with_the_definition(key_heads, heads, key_size, value_s
     call = recurrence([[1], [0], [1]], key_heads, heads, key_size, value_size, taps=taps, steepest=20.0)
     for actual, expected in zip(hopper_delta.recur(call), jax.jit(recur_in_chunks)(call), strict=True):
         assert relative_error(actual, expected) < ROUNDING
+
+
+def test_the_emulator_sees_a_missing_barrier(monkeypatch):
+    monkeypatch.setattr(thread, "launch", emulator.launch)
+    monkeypatch.setattr(emulator.EmulatedThread, "sync_cluster", emulator.EmulatedThread.sync_block)
+    with pytest.raises(AssertionError, match="no barrier"):
+        hopper_delta.recur(recurrence([[1]], 1, 2, 64, 64))

@@ -10,7 +10,7 @@ import filelock
 import pytest
 
 from realizar_jax.weights.formats import FORMATS, LinearFormat
-from tests.ops.gpu.offline import CARDS, DEPTH, MODELS, SQUARE
+from tests.ops.gpu.offline import CARDS, DEPTH, HEAD_ROWS, MODELS, SQUARE
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="the CUDA plugin is for Linux")]
 
@@ -79,6 +79,14 @@ def test_decoding_stores_no_matrix_and_nothing_for_each_layer(programs, card, mo
 def test_a_prompt_holds_few_unpacked_matrices(programs, model):
     program = programs[model]["prefill"]
     assert program["scratch"] < 4 * 2 * largest_matrix(MODELS[model])
+
+
+def test_an_output_head_is_not_unpacked_whole(programs):
+    assert programs["head"]["scratch"] < HEAD_ROWS * SQUARE / 2
+
+
+def test_a_long_cache_is_not_widened_whole(programs):
+    assert programs["long cache"]["scratch"] < programs["long cache"]["aliased"] / 4
 
 
 @pytest.mark.parametrize("name", FORMATS)

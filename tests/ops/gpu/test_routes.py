@@ -13,7 +13,6 @@ import realizar_jax as rj
 from realizar_jax.loading.presets import PRESETS
 from realizar_jax.ops import Options, attend, gpu
 from realizar_jax.ops.attention import attend_unfused
-from realizar_jax.ops.gpu import experts
 from realizar_jax.ops.projection import project_unfused
 from tests.ops.calls import attention, normal, projection, relative_error, routed
 from tests.ops.gpu.layouts import as_on_a_gpu, with_gpu_weights
@@ -33,7 +32,7 @@ def lowered(operation, call):
 @pytest.mark.parametrize("counts", [(2, 0, 1, 0, 1), (1, 17, 0, 33, 16), (0, 600)])
 def test_each_token_meets_the_matrix_that_it_chose(monkeypatch, name, precision, tolerance, counts):
     monkeypatch.setattr(gpu, "has_kernels", lambda: False)
-    monkeypatch.setattr(experts, "_WEIGHTS_AT_ONCE", 3 * 9 * 256)
+    monkeypatch.setattr(gpu.fused, "WEIGHTS_AT_ONCE", 3 * 9 * 256)
     choice = np.random.default_rng(0).permutation(np.repeat(np.arange(len(counts)), counts))
     call = routed([name], len(counts), 9, 256, [choice], precision=precision)
     beyond = np.where(call.choice == len(counts) - 1, 99, call.choice)

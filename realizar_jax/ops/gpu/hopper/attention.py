@@ -134,8 +134,8 @@ class _Head:
                 end = t.minimum(first + span, self.length)
                 t.prefetch(array + first * (2 * self.size), (end - first) * (2 * self.size))
 
-    def _load(self, start: Register, column: Register, where: Any = None) -> list[Register]:
-        return load_floats(self.t, start + column * 4, _SHARE, self.in_head if where is None else where)
+    def _load(self, start: Register, column: Register) -> list[Register]:
+        return load_floats(self.t, start + column * 4, _SHARE, self.in_head)
 
     def _normed(self, name: str, head: Register, scale: float = 1.0) -> list[list[Register]]:
         """This thread's values of a head and, if any are rotated, those that they turn with."""

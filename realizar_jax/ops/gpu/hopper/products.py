@@ -31,10 +31,11 @@ def _load_activations(t: Thread, chunk: Register, size: int, tokens: int) -> lis
 class _DenseProduct:
     columns: int
     item_bytes: int
+    widest_chunk: int
 
     @property
     def chunk(self) -> int:
-        return 64 if self.columns % 128 or self.item_bytes == 4 else 128
+        return 64 if self.columns % self.widest_chunk else self.widest_chunk
 
     @property
     def chunks(self) -> int:
@@ -52,6 +53,7 @@ class Bfloat16Product(_DenseProduct):
     columns: int
     tokens: int
     item_bytes = 2
+    widest_chunk = 128
 
     @property
     def shared_bytes(self) -> int:
@@ -83,6 +85,7 @@ class FloatProduct(_DenseProduct):
     columns: int
     tokens: int
     most_tokens = 2
+    widest_chunk = 64  # Or the activations would not fit in registers.
 
     @property
     def shared_bytes(self) -> int:
