@@ -176,7 +176,7 @@ def layer(
 ) -> tuple[Hidden, LayerCache]:
     """With `only`, every token reaches the cache, but the result is `[batch, 1, width]`: that one token of each row."""
     first, x = cast(Half, weights.delta or weights.attention), taps("input", x)
-    before_mlp = context.before(weights.mlp and weights.mlp.up)
+    before_mlp = context.before(weights.mlp.up if weights.mlp else None)
     if weights.delta is not None:
         middle, cached = delta(weights.delta, x, Recurrent(*cached), before_mlp, taps)
     else:

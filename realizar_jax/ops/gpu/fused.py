@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax
@@ -13,7 +14,7 @@ from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.options import Options
 from realizar_jax.weights.codes import EACH_BYTE
 from realizar_jax.weights.packed import Weight, as_float32, format_of
-from realizar_jax.weights.planes import PlaneArray, PlaneBlock
+from realizar_jax.weights.planes import CHUNK, PlaneArray, PlaneBlock
 
 WEIGHTS_AT_ONCE = 1 << 26
 """Bounds what is unpacked at any moment."""
@@ -27,20 +28,23 @@ def matmul(x: jax.Array, weight: Weight, options: Options) -> jax.Array:
     """Never rounds to 8 bits, which would only cost time here and lose more than bfloat16 products do."""
     tokens = x.reshape(-1, x.shape[-1])
     dtype = jnp.float32 if options.rounding(format_of(weight)) == "float32" else jnp.bfloat16
+
+    def unpack_and_multiply(dealt: jax.Array, block: PlaneBlock) -> jax.Array:
+        # Rounded before they are stacked, so that one thread writes all four values from the same word.
+        matrix = jnp.stack([values.astype(dtype) for values in block.dealt_values()], 1)
+        return _on_tensor_cores(dealt, matrix, dtype, options)
+
     if not isinstance(weight, PlaneArray):
         matrix = as_float32(weight)
         products = (matrix * tokens).sum(-1) if len(tokens) == 1 else _on_tensor_cores(tokens, matrix, dtype, options)
     elif len(tokens) == 1:
         products = _unpack_and_sum(weight.block.deal(tokens), weight.block)
     elif len(tokens) <= _FEW_TOKENS and not weight.block.format.levels:
-        products = jnp.hstack([_unpack_and_sum(slab.deal(tokens), slab) for slab in _slabs(weight)])
+        products = _by_slabs(_unpack_and_sum, weight.block.deal(tokens), weight.block)
     else:
         # Ties the unpacking to its input, or XLA may unpack many layers early and hold them all.
         tokens, tied = jax.lax.optimization_barrier((tokens, weight))
-        dealt = tied.block.deal(tokens)
-        products = jnp.hstack(
-            [_on_tensor_cores(dealt, _unpacked(slab, dtype), dtype, options) for slab in _slabs(tied)]
-        )
+        products = _by_slabs(unpack_and_multiply, tied.block.deal(tokens), tied.block)
     return products.reshape(*x.shape[:-1], -1)
 
 
@@ -72,15 +76,19 @@ def _unpack_and_sum(dealt: jax.Array, block: PlaneBlock) -> jax.Array:
     return jnp.stack(jax.lax.reduce(tuple(map(terms, columns)), (np.float32(0),) * len(dealt), add_each, [1]))
 
 
-def _slabs(weight: PlaneArray) -> list[PlaneBlock]:
-    """An output head can have more weights than a layer."""
-    rows = max(WEIGHTS_AT_ONCE // weight.shape[-1] // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
-    return [replace(weight.block, data=weight.data[start : start + rows]) for start in range(0, weight.rows, rows)]
+def _by_slabs(multiply: Callable[[jax.Array, PlaneBlock], jax.Array], dealt: jax.Array, block: PlaneBlock) -> jax.Array:
+    """For an output head, which can have more weights than a layer. The last slab overlaps the one before it."""
+    rows = len(block.data)
+    count = -(-rows * block.chunks * CHUNK // WEIGHTS_AT_ONCE)
+    size = -(-rows // count // _ROW_MULTIPLE) * _ROW_MULTIPLE
+    if size >= rows:
+        return multiply(dealt, block)
 
+    def with_slab(index: jax.Array, products: jax.Array) -> jax.Array:
+        slab = replace(block, data=jax.lax.dynamic_slice_in_dim(block.data, index * size, size))
+        return jax.lax.dynamic_update_slice_in_dim(products, multiply(dealt, slab), index * size, 1)
 
-def _unpacked(block: PlaneBlock, dtype: DTypeLike) -> jax.Array:
-    """Rounded before they are stacked, so that one thread writes all four values from the same word."""
-    return jnp.stack([values.astype(dtype) for values in block.dealt_values()], 1)
+    return jax.lax.fori_loop(0, count, with_slab, jnp.zeros((len(dealt), rows), jnp.float32))
 
 
 def _on_tensor_cores(tokens: jax.Array, matrix: jax.Array, dtype: DTypeLike, options: Options) -> jax.Array:

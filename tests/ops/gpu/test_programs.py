@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import filelock
@@ -24,17 +25,22 @@ def card(request):
     return request.param
 
 
+def compile_for(card):
+    """A program that came from a compile cache would leave no account of itself."""
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    command = [sys.executable, "-m", "tests.ops.gpu.offline", card]
+    return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[3]))
+
+
 @pytest.fixture(scope="module")
 def programs(card, tmp_path_factory, worker_id):
-    """Workers share them. A program that came from a compile cache would leave no account of itself."""
+    """The first worker to come compiles for every card, while the others wait."""
     folder = tmp_path_factory.getbasetemp()
-    path = (folder if worker_id == "master" else folder.parent) / f"{card}.json"
-    with filelock.FileLock(path.with_suffix(".lock")):
+    path = (folder if worker_id == "master" else folder.parent) / "gpu_programs.json"
+    with filelock.FileLock(path.with_suffix(".lock")), ThreadPoolExecutor() as pool:
         if not path.exists():
-            environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
-            command = [sys.executable, "-m", "tests.ops.gpu.offline", card]
-            path.write_bytes(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[3]))
-    return json.loads(path.read_bytes())
+            path.write_text(json.dumps(dict(zip(CARDS, pool.map(compile_for, CARDS), strict=True))))
+    return json.loads(path.read_text())[card]
 
 
 def launches(program):
