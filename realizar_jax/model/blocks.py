@@ -61,7 +61,7 @@ def linear(
     call = Project(
         x=x, weights=(weight,), biases=(bias,), residual=residual, real=context.real, options=context.options
     )
-    return project(replace(call, upcoming=context.upcoming))[0]
+    return project(call)[0]
 
 
 def attention(
@@ -69,9 +69,7 @@ def attention(
 ) -> tuple[Hidden, AttentionCache]:
     """The first half of a layer, `x + attention(norm(x))`, and the layer's cache with these tokens in it."""
     config, span, room = context.config, context.layout.span(weights.window), cached[0].shape[-2]
-    projected = project(
-        _into(_normed(weights, x, context.before(weights.out), taps, "attention.norm"), weights, "q", "k", "v", "gate")
-    )
+    projected = project(_into(_normed(weights, x, context, taps, "attention.norm"), weights, "q", "k", "v", "gate"))
     q, k, v = (
         taps(f"attention.{name}", heads.reshape(*x.shape[:2], -1, config.head_size))
         for name, heads in zip("qkv", projected, strict=False)
@@ -106,7 +104,7 @@ def delta(
     weights: Delta, x: Hidden, cached: Recurrent, context: Context, taps: Taps = UNTAPPED
 ) -> tuple[Hidden, Recurrent]:
     """Gated DeltaNet in the place of attention, `x + delta(norm(x))`, and the layer's state after these tokens."""
-    source = _normed(weights, x, context.before(weights.out), taps, "attention.norm")
+    source = _normed(weights, x, context, taps, "attention.norm")
     qkv, gate, alpha, beta = project(_into(source, weights, "qkv", "gate", "alpha", "beta"))
     mixed, recent, state = recur(
         Recur(
@@ -131,8 +129,7 @@ def delta(
 
 def mlp(weights: Mlp, x: Hidden, context: Context, taps: Taps = UNTAPPED, *, residual: Hidden | None = None) -> Hidden:
     """The second half of a layer, `x + mlp(norm(x))`, or `residual + mlp(norm(x))`."""
-    site = "attention.norm" if context.config.parallel else "mlp.norm"
-    source = _normed(weights, x, context.before(weights.down), taps, site)
+    source = _normed(weights, x, context, taps, "attention.norm" if context.config.parallel else "mlp.norm")
     hidden = activate(replace(_into(source, weights, "gate", "up"), activation=context.config.activation), taps)
     residual = x if residual is None else residual
     return _rejoin(weights, "down", taps("mlp.hidden", hidden), residual, context, taps, "mlp.out")
@@ -141,7 +138,7 @@ def mlp(weights: Mlp, x: Hidden, context: Context, taps: Taps = UNTAPPED, *, res
 def experts(weights: Experts, x: Hidden, context: Context, taps: Taps = UNTAPPED) -> Hidden:
     """A mixture of experts in the place of the MLP, `x + experts(norm(x))`. A token meets only those it chooses."""
     config, count = context.config, context.config.active_experts
-    source = _normed(weights, x, context.before(None), taps, "mlp.norm")
+    source = _normed(weights, x, context, taps, "mlp.norm")
     scores, *shared_score = project(_into(source, weights, "router", "shared_router"))
     best, chosen = jax.lax.top_k(scores := taps("mlp.router", scores), count)
     chosen, peak = taps("mlp.choice", chosen), best[..., :1]
@@ -176,11 +173,10 @@ def layer(
 ) -> tuple[Hidden, LayerCache]:
     """With `only`, every token reaches the cache, but the result is `[batch, 1, width]`: that one token of each row."""
     first, x = cast(Half, weights.delta or weights.attention), taps("input", x)
-    before_mlp = context.before(weights.mlp.up if weights.mlp else None)
     if weights.delta is not None:
-        middle, cached = delta(weights.delta, x, Recurrent(*cached), before_mlp, taps)
+        middle, cached = delta(weights.delta, x, Recurrent(*cached), context, taps)
     else:
-        middle, cached = attention(cast(Attention, first), x, cast(AttentionCache, cached), before_mlp, taps)
+        middle, cached = attention(cast(Attention, first), x, cast(AttentionCache, cached), context, taps)
     middle = taps("middle", middle)
     if only is not None:
         x, middle, context = select_tokens((x, middle, context), only[:, None])
@@ -228,7 +224,6 @@ def _normed(half: Half, x: Hidden, context: Context, taps: Taps, site: str) -> P
         weights=(),
         biases=(),
         real=context.real,
-        upcoming=context.upcoming,
         epsilon=context.config.norm_epsilon,
         options=context.options,
     )

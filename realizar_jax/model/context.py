@@ -1,8 +1,8 @@
 """What all layers of one pass share: which tokens are real, where they go, and how they turn."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,7 @@ from realizar_jax.model.config import Config
 from realizar_jax.model.model import Model
 from realizar_jax.model.rope import LongRope, RopeScaling, frequencies
 from realizar_jax.ops import Options
-from realizar_jax.weights.packed import Weight, static
-from realizar_jax.weights.planes import PlaneArray
+from realizar_jax.weights.packed import static
 
 
 class Rotation(NamedTuple):
@@ -39,13 +38,6 @@ class Context:
     config: Config = static()
     options: Options = static()
     layout: CacheLayout = static()
-    upcoming: Weight | None = None
-    """The first matrix after the present block, for a GPU to fetch early."""
-
-    def before(self, weight: Weight | None) -> Self:
-        """Only decoding is short enough to gain, and a CPU's layout never does."""
-        gains = self.real.shape[1] == 1 and isinstance(weight, PlaneArray | jax.Array) and len(weight.shape) == 2
-        return replace(self, upcoming=weight if gains else None)
 
 
 def context(

@@ -141,8 +141,7 @@ def through_layers(
     for index, (weights, cached) in enumerate(zip(model.layers, layers, strict=True)):
         plan = planned.get(index)
         only = last if index == len(model.layers) - 1 and plan is None else None
-        following = model.layers[(index + 1) % len(model.layers)].first_matrix
-        x, cached, seen = layer(x, weights, cached, context.before(following), plan, plan and tokens, only)
+        x, cached, seen = layer(x, weights, cached, context, plan, plan and tokens, only)
         updated.append(cached)
         captured |= {f"layers.{index}.{part}": value for part, value in seen.items()}
     if last is not None:

@@ -1,7 +1,6 @@
 """The weights of one layer."""
 
 from dataclasses import dataclass
-from typing import cast
 
 import jax
 
@@ -88,7 +87,3 @@ class Layer:
     delta: Delta | None = None
     mlp: Mlp | None = None
     experts: Experts | None = None
-
-    @property
-    def first_matrix(self) -> Weight:
-        return cast(Attention, self.attention).q if self.delta is None else self.delta.qkv

@@ -57,8 +57,6 @@ class Project:
     """Which matrix each token meets, when the weights are stacks `[experts, outputs, inputs]`. It is clipped."""
     residual: Float32[Array, "batch tokens outputs"] | None = None
     """Added last, to a single result."""
-    upcoming: Weight | None = None
-    """A matrix that the next call begins with. It changes no result, but a kernel may start to fetch it."""
     epsilon: float = static(default=0.0)
     activation: Activation | None = static(default=None)
     options: Options = static()

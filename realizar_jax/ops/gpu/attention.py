@@ -13,7 +13,6 @@ from realizar_jax.ops.operation import Arrays
 _SHORTEST_REACH = 2048
 _GROWTH = 4
 _VALUES_AT_ONCE = 1 << 24  # XLA stores a masked or widened copy of what it takes in.
-MODE = "plain"
 _FEW_TOKENS = 16  # Up to this many a row cost less than the copy of the cache that cuDNN needs.
 _MOST_MASK_BYTES = 1 << 30
 # cuDNN's call can be partitioned, so JAX lowers it only where it knows that there is one device.
@@ -31,25 +30,6 @@ def attend(call: Attend) -> Arrays:
     call = prepared(call)
     # Products in float16, like the cache, never widen it.
     products = jnp.float16 if call.keys.dtype == jnp.float16 and call.options.precision == "fast" else jnp.float32
-    if call.slots.shape[1] == 1 and MODE == "cudnn":
-        (b, _, h, d), (_, kv, length, _) = call.q.shape, call.keys.shape
-        q = (rope(call.q, call.cos, call.sin) * call.scale).astype(jnp.float16).reshape(b * kv, 1, h // kv, d)
-        k, v = (x.reshape(b * kv, length, 1, d) for x in call.cache)
-        f = jax.shard_map(
-            lambda q, k, v, n: jax.nn.dot_product_attention(
-                q, k, v, scale=1.0, key_value_seq_lengths=n, implementation="cudnn"
-            ),
-            mesh=_ONE_DEVICE,
-            in_specs=jax.P(),
-            out_specs=jax.P(),
-            check_vma=False,
-        )
-        mixed = f(q, k, v, jnp.repeat((call.slots[:, 0] + 1).clip(1), kv)).reshape(call.q.shape)
-        return jnp.where(call.slots[..., None, None] >= 0, mixed.astype(jnp.float32), 0), *call.cache
-    if call.slots.shape[1] == 1 and MODE == "pad":
-        import dataclasses
-
-        return _mixed_at_once(dataclasses.replace(call, q=jnp.repeat(call.q, 2, 2)), products)[:, :, ::2], *call.cache
     if call.slots.shape[1] <= _FEW_TOKENS:
         return _mixed_at_once(call, products), *call.cache
     if products == jnp.float16 and _suits_cudnn(call):

@@ -31,9 +31,6 @@ _MOST_RESULTS = 4  # For each thread of a block.
 _SHARED_BYTES = 200 << 10
 _PREFETCH_BYTES = 48 << 10  # How far ahead of its warps each block keeps the L2 cache.
 _MOST_TILES = 12
-_UPCOMING_BYTES = 6 << 20
-_LINE_BYTES = 128
-_LATE = False
 
 
 @dataclass(frozen=True)
@@ -79,7 +76,7 @@ def _job(weight: Any, matrices: tuple[int, ...], tokens: int, tiles: int) -> _Jo
 
 
 def reads(weight: Weight, tokens: int) -> bool:
-    """Whether the kernel can multiply that many tokens by this weight, and does so faster than XLA."""
+    """Whether the kernel takes that many tokens with this weight."""
     if isinstance(weight, PackedArray):
         known, most = isinstance(weight, PlaneArray) and isinstance(weight.format, LinearFormat), _MOST_TOKENS_IN_ALL
     else:
@@ -130,7 +127,6 @@ def project(call: Project) -> Arrays:
         "x": call.x,
         "real": call.real.astype(jnp.int32),
         "choice": call.choice,
-        "upcoming": None if call.upcoming is None else _storage(call.upcoming),
         "norm": call.norm,
         "residual": call.residual,
         "weights": [_storage(weight) for weight in call.weights],
@@ -142,7 +138,7 @@ def project(call: Project) -> Arrays:
         block, first_token = t.block // passes, t.block % passes * jobs[0].product.tokens
         for job, output in zip(jobs, outputs, strict=True):
             with t.when(block < job.blocks):
-                _Block(t, call, job, inputs, block * _TILE, first_token).run(output, grid.blocks)
+                _Block(t, call, job, inputs, block * (job.tiles * _TILE), first_token).run(output)
             block = block - job.blocks
 
     outputs = [jax.ShapeDtypeStruct((*call.real.shape, job.rows), jnp.float32) for job in jobs]
@@ -159,7 +155,7 @@ class _Block:
         self.partial_sums = t.shared + job.product.shared_bytes
         self.squares = self.partial_sums + 4 * job.product.tokens * _TILE * job.units
 
-    def run(self, output: Register, blocks: int) -> None:
+    def run(self, output: Register) -> None:
         t, job, warps = self.t, self.job, _THREADS // WARP
         if self.call.choice is not None:
             t.await_inputs()
@@ -172,19 +168,17 @@ class _Block:
         t.await_inputs()
 
         warp = t.index // WARP
-        first = None if _LATE else self._fetch(warp)
+        first = self._fetch(warp)
         results = [t.index + start for start in range(0, job.tiles * _TILE * job.product.tokens, _THREADS)]
         extras = [self._fetch_extras(result) for result in results]
         steps = job.product.chunks * job.product.chunk // STEP
         t.loop(warp * WARP, steps * job.product.tokens, _THREADS, functools.partial(self._stage, steps))
-        first = first or self._fetch(warp)
         t.sync_block()
 
         def multiply(unit: Register, rows: list[Words]) -> list[Words]:
             following = self._fetch(unit + warps)
             if 0 < ahead < job.units:
                 self._prefetch(unit + ahead, where=(t.index % WARP < 1) & (unit + ahead < job.units))
-            self._prefetch_upcoming(unit + ahead, ahead, blocks)
             self._multiply(unit, rows)
             return following
 
@@ -200,15 +194,11 @@ class _Block:
         start = t.multiply_wide(expert, self.job.rows * self.job.row_bytes)
         self.matrices = [stack + start for stack in self.matrices]
 
-    def _row(self, tile: Register) -> Register:
-        """The first of one of this block's tiles. Blocks take tiles in turn."""
-        return self.first_row + tile * (_TILE * self.job.blocks)
-
     def _locate(self, unit: Register) -> tuple[Register, Register, Register]:
         """A unit's matrix, first row and chunk."""
         tile, chunk = unit // self.product.chunks, unit % self.product.chunks
         matrix = self.t.select(tile % 2 < 1, *self.matrices) if self.call.gated else self.matrices[0]
-        return matrix, self._row(tile // len(self.matrices)), chunk
+        return matrix, self.first_row + tile // len(self.matrices) * _TILE, chunk
 
     def _prefetch(self, unit: Register, where: Register) -> None:
         """A tile is contiguous, so a unit stands for an equal share of its bytes."""
@@ -218,15 +208,6 @@ class _Block:
         start, end = row * job.row_bytes + chunk * size, t.minimum(row + _TILE, job.rows) * job.row_bytes
         with t.when(where & (start < end)):
             t.prefetch(matrix + start, t.minimum(end - start, size))
-
-    def _prefetch_upcoming(self, unit: Register, units: int, blocks: int) -> None:
-        """The `units` past this block's last stand for the start of the next launch, so that memory never idles."""
-        t, upcoming = self.t, self.call.upcoming
-        if upcoming is None or blocks > MULTIPROCESSORS or not units:
-            return
-        if size := min(upcoming.nbytes, _UPCOMING_BYTES) // (units * blocks) // _LINE_BYTES * _LINE_BYTES:
-            with t.when((t.index % WARP < 1) & (unit >= self.job.units)):
-                t.prefetch(self.inputs["upcoming"] + ((unit - self.job.units) * blocks + t.block) * size, size)
 
     def _fetch(self, unit: Register) -> list[Words]:
         t, job = self.t, self.job
@@ -261,8 +242,7 @@ class _Block:
     def _place(self, result: Register) -> tuple[Register, Register, Register]:
         """A result's token and row in the whole call, and whether there is such a one."""
         job, tokens = self.job, self.product.tokens
-        token = self.first_token + result % tokens
-        row = self._row(result // (tokens * _TILE)) + result // tokens % _TILE
+        token, row = self.first_token + result % tokens, self.first_row + result // tokens
         return token, row, (result < job.tiles * _TILE * tokens) & (token < self.call.real.size) & (row < job.rows)
 
     def _fetch_extras(self, result: Register) -> dict[Any, Register]:
