@@ -20,7 +20,7 @@ FAST_FLOOR = 3e-3
 """What a GPU's TF32 and 16-bit attention may lose where the CPU's fast precision rounds almost nothing."""
 FAST_MARGIN = 1.25
 FAST_LOGPROBS = 3e-2
-"""Rounding moves them by up to 0.01, and those of other tokens or positions would be off by more than 0.1."""
+"""Rounding moves them by up to 0.015, and those of other tokens or positions would be off by more than 0.1."""
 
 _PROMPT, _STEPS, _NEW_TOKENS = 24, 4, 20
 _MOST_WORKERS = 12  # Each takes some of the card's memory.
