@@ -70,14 +70,18 @@ def start_generation(device: jax.Device, sizes: Sizes) -> tuple[list[Future[Any]
     kinds = dict.fromkeys((run.model, run.weights) for run in runs)
     models = {kind: pool.submit(rj.random_model, kind[0], weights=kind[1], device=device) for kind in kinds}
 
+    @functools.cache  # A new `Model` has its signature worked out again, on the clock.
+    def model_of(run: Run) -> rj.Model:
+        return models[run.model, run.weights].result().with_options(kernels=run.kernels)
+
     def generate(run: Run) -> rj.Stats:
-        model = models[run.model, run.weights].result().with_options(kernels=run.kernels)
+        model = model_of(run)
         prompts = np.random.default_rng(0).integers(0, model.config.vocab_size, (run.batch, run.prompt))
         draw: Any = {"sampler": rj.Sampler(temperature=0.8, top_p=0.9), "key": jax.random.key(0)} if run.sampled else {}
         return rj.generate(model, prompts, max_new_tokens=sizes.new_tokens, eos=(), **draw).stats
 
     def row(run: Run) -> dict[str, Any]:
-        model, found = models[run.model, run.weights].result(), [generate(run) for _ in range(sizes.repeats)]
+        model, found = model_of(run), [generate(run) for _ in range(sizes.repeats)]
         step_bytes = model.nbytes - (0 if model.head is None else model.embedding.nbytes)
         decode_rate = statistics.median(stats.decode_rate for stats in found)
         return run._asdict() | {
