@@ -182,6 +182,16 @@ def write_gguf(path, metadata, tensors, *, matrix_type="F32", types=None, **writ
     return path
 
 
+def packed_gguf(path, kind):
+    """A Llama file with matrices of that type, and a transformers model with the values that `gguf` reads from them."""
+    reference, packing = tiny_model("llama-biased").requires_grad_(False), gguf.GGMLQuantizationType[kind]
+    write_gguf(path, *gguf_contents(reference), matrix_type=kind)
+    for weight in reference.parameters():
+        if weight.ndim == 2:
+            weight.copy_(torch.tensor(gguf.dequantize(gguf.quantize(weight.numpy(), packing), packing)))
+    return path, reference
+
+
 def assert_matches_every_way(model, reference, tokens):
     """By prefill, in chunks that end inside a DeltaNet chunk, and token by token."""
     expected = reference_logits(reference, tokens)

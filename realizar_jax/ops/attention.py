@@ -180,10 +180,8 @@ def mixed_in_blocks(call: Attend, products: DTypeLike = jnp.float32, keys_at_onc
     if call.sinks:
         softmax = _absorb(call, products, softmax, sink_queries, 0, call.sinks, jnp.zeros_like(slots))
 
-    count, oldest = (
-        min(length, keys_at_once or (_KEYS_FOR_A_TOKEN if tokens == 1 else _KEYS_FOR_A_PROMPT)),
-        oldest_slots(call),
-    )
+    count = min(length, keys_at_once or (_KEYS_FOR_A_TOKEN if tokens == 1 else _KEYS_FOR_A_PROMPT))
+    oldest = oldest_slots(call)
 
     def absorb(block: Any, softmax: _Softmax) -> _Softmax:
         return _absorb(call, products, softmax, queries, block * count, count, oldest)

@@ -61,10 +61,9 @@ def regions(format: BlockFormat, chunks: int) -> tuple[Region, ...]:
     return tuple(result)
 
 
-def locate(format: BlockFormat, chunks: int, field: str) -> tuple[Region, int]:
-    """A field's plane, and where it begins among a chunk's bytes there."""
-    spans = {name: (region, span.start) for region in regions(format, chunks) for name, span in region.fields}
-    return spans[field]
+def field_places(format: BlockFormat, chunks: int) -> dict[str, tuple[Region, int]]:
+    """Each field's plane, and where it begins among a chunk's bytes there."""
+    return {name: (region, span.start) for region in regions(format, chunks) for name, span in region.fields}
 
 
 @jax.tree_util.register_dataclass
@@ -152,7 +151,7 @@ class PlaneBlock(ArrayBlock):
 
     def word(self, field: str, index: Place = 0) -> Word:
         format, size = self.format, self.format.word_bytes(field)
-        region, start = locate(format, self.chunks, field)
+        region, start = field_places(format, self.chunks)[field]
         byte = start + self.columns // format.block * format.fields[field] + index * size
         if region.dealt:
             byte = byte % LOAD_BYTES // 4 * (region.size // QUAD) + byte // LOAD_BYTES * 4

@@ -1,6 +1,5 @@
 """Loaded models against transformers in float32."""
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -10,6 +9,7 @@ from safetensors.torch import load_file, save_file
 import realizar_jax as rj
 from tests.tiny_models import (
     gguf_contents,
+    packed_gguf,
     reference_logits,
     relative_error,
     save_tiny,
@@ -96,12 +96,7 @@ def test_bfloat16_gguf_equals_float32(tmp_path):
 
 @pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q5_0", "Q4_0"])
 def test_packed_gguf_matches_its_dequantised_weights(tmp_path, kind):
-    reference = tiny_model("llama-biased").requires_grad_(False)
-    path = write_gguf(tmp_path / "m.gguf", *gguf_contents(reference), matrix_type=kind)
-    packing = gguf.GGMLQuantizationType[kind]
-    for weight in reference.parameters():
-        if weight.ndim == 2:
-            weight.copy_(torch.tensor(gguf.dequantize(gguf.quantize(weight.numpy(), packing), packing)))
+    path, reference = packed_gguf(tmp_path / "m.gguf", kind)
     model = assert_matches(path, reference)
     keys = reference.model.layers[1].self_attn.k_proj.weight.numpy()
     np.testing.assert_array_equal(values(model.weights["layers.1.attention.k"]), keys)

@@ -108,6 +108,12 @@ def relative_error(actual, expected):
     return np.sqrt(np.square(actual - expected).sum() / max(np.square(expected).sum(), 1e-60))
 
 
+def assert_close_with_the_same_nans(actual, expected, tolerance):
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_array_equal(np.isnan(ours), np.isnan(theirs))
+        assert relative_error(np.nan_to_num(ours), np.nan_to_num(theirs)) < tolerance
+
+
 def on_kernels(operation, call):
     """Compiled afresh, so that the instruction set now chosen is the one that runs."""
     compiled = jax.jit(lambda call: operation(call)).lower(call).compile()

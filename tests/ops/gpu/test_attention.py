@@ -10,7 +10,7 @@ import pytest
 from realizar_jax.ops import Options
 from realizar_jax.ops.attention import attend_unfused
 from realizar_jax.ops.gpu import attention as gpu_attention
-from tests.ops.calls import attention, relative_error
+from tests.ops.calls import assert_close_with_the_same_nans, attention
 
 FLOAT16 = 2**-9
 """Queries and softmax weights are rounded once each, and the exponential magnifies the first."""
@@ -34,10 +34,7 @@ def flash_calls(monkeypatch):
 
 def assert_attends(call, tolerance=FLOAT16):
     actual, expected = jax.jit(lambda call: gpu_attention.attend(call))(call), jax.jit(attend_unfused)(call)
-    for ours, theirs in zip(actual, expected, strict=True):
-        ours, theirs = np.float32(ours), np.float32(theirs)
-        np.testing.assert_array_equal(np.isnan(ours), np.isnan(theirs))
-        assert relative_error(np.nan_to_num(ours), np.nan_to_num(theirs)) < tolerance
+    assert_close_with_the_same_nans(actual, expected, tolerance)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,15 @@ from realizar_jax.ops.gpu.hopper import projection as hopper_projection
 from realizar_jax.ops.gpu.hopper import thread
 from realizar_jax.ops.projection import project_unfused
 from realizar_jax.weights.formats import FORMATS, LinearFormat
-from tests.ops.calls import attention, normal, projection, recurrence, relative_error, routed
+from tests.ops.calls import (
+    assert_close_with_the_same_nans,
+    attention,
+    normal,
+    projection,
+    recurrence,
+    relative_error,
+    routed,
+)
 from tests.ops.gpu import emulator
 from tests.ops.gpu.layouts import with_gpu_weights
 
@@ -42,9 +50,7 @@ def assert_attends(call):
     expected = jax.jit(attend_unfused)(call)
     actual = hopper_attention.attend(call)
     assert np.isfinite(actual[0]).all()
-    for ours, theirs in zip(actual, expected, strict=True):
-        np.testing.assert_array_equal(np.isnan(ours), np.isnan(theirs))
-        assert relative_error(np.nan_to_num(ours), np.nan_to_num(theirs)) < 5e-5
+    assert_close_with_the_same_nans(actual, expected, 5e-5)
 
 
 @pytest.mark.parametrize("name", TYPES)

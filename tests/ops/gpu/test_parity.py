@@ -1,6 +1,5 @@
 """Whole models with a GPU's layouts and XLA code, run on the CPU, against transformers."""
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -10,11 +9,9 @@ from realizar_jax.weights.planes import PlaneArray
 from tests.ops.gpu.layouts import as_on_a_gpu
 from tests.tiny_models import (
     assert_matches_every_way,
-    gguf_contents,
+    packed_gguf,
     reference_logits,
     save_tiny,
-    tiny_model,
-    write_gguf,
 )
 
 pytestmark = pytest.mark.slow
@@ -38,11 +35,7 @@ def test_dense_weights_match(tmp_path, variant):
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q5_1", "MXFP4"])
 def test_a_packed_file_matches_its_dequantised_weights(tmp_path, kind):
-    reference, packing = tiny_model("llama-biased").requires_grad_(False), gguf.GGMLQuantizationType[kind]
-    path = write_gguf(tmp_path / "m.gguf", *gguf_contents(reference), matrix_type=kind)
-    for weight in reference.parameters():
-        if weight.ndim == 2:
-            weight.copy_(torch.tensor(gguf.dequantize(gguf.quantize(weight.numpy(), packing), packing)))
+    path, reference = packed_gguf(tmp_path / "m.gguf", kind)
     model = rj.load(path, precision="exact")
     assert isinstance(model.weights["layers.1.mlp.down"], PlaneArray)
     assert_matches_every_way(model, reference, TOKENS)

@@ -97,7 +97,7 @@ class _Head:
         (slot,) = t.load(self.inputs["slots"] + self.row * 4, 4)
         inside = slot < (2**31 if call.ring else self.length)  # A negative slot is a huge one here.
         normed_q = self._normed("q", self.head, call.scale * (1 / call.cap if call.cap else LOG2_E))
-        q = sink_q = self._rotated(normed_q, "cos", "sin")
+        q = self._rotated(normed_q, "cos", "sin")
         k = self._rotated(self._normed("k", self.kv_head), "cos", "sin")
         v = self._load(self.inputs["v"] + self.kv_head * (4 * self.size), self.column)
         new = [[t.pack_float16(x[index + 1], x[index]) for index in range(0, _SHARE, 2)] for x in (k, v)]

@@ -14,7 +14,7 @@ from realizar_jax.ops.options import ACTIVATION_GROUP
 from realizar_jax.ops.projection import SMALLEST_GROUP_MAXIMUM
 from realizar_jax.weights.codes import Integers
 from realizar_jax.weights.formats import LinearFormat
-from realizar_jax.weights.planes import CHUNK, LOAD_BYTES, QUAD, STEP, count_chunks, regions
+from realizar_jax.weights.planes import CHUNK, LOAD_BYTES, QUAD, STEP, count_chunks, field_places, regions
 
 _QUAD_BYTES = QUAD * LOAD_BYTES
 _ROUNDER = 1.5 * 2**23  # Adding this leaves a float's nearest integer in its low bits.
@@ -199,9 +199,8 @@ class _Chunk:
     def __init__(self, t: Thread, product: BlockProduct, words: Words) -> None:
         self._t, self._format = t, product.format
         self._fields = {
-            name: (words[region.fields[0][0]], span.start, region.dealt)
-            for region in regions(product.format, product.chunks)
-            for name, span in region.fields
+            name: (words[region.fields[0][0]], start, region.dealt)
+            for name, (region, start) in field_places(product.format, product.chunks).items()
         }
 
     def half(self, field: str, block: int) -> Register:
