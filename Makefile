@@ -13,7 +13,7 @@ GPU_IMAGE_JAX = 0.11.2
 unexport PYTHONDONTWRITEBYTECODE
 export UV_HTTP_TIMEOUT ?= 180
 
-.PHONY: run test test-slow test-llamacpp test-gpu-image lint bench
+.PHONY: run test test-slow test-mesh test-llamacpp test-gpu-image lint bench
 
 # Passed through the environment, so that a prompt may hold quotes and dollar signs.
 run: export RUN_MODEL := $(value MODEL)
@@ -26,6 +26,10 @@ test: .venv/has-test .venv/has-no-card
 
 test-slow: .venv/has-test .venv/has-no-card
 	$(PYTEST) -m 'slow and not llamacpp' $(ARGS)
+
+test-mesh: export JAX_NUM_CPU_DEVICES = 8
+test-mesh: .venv/has-test .venv/has-no-card
+	$(PYTEST) -m mesh tests/placement $(ARGS)
 
 test-llamacpp: export REALIZAR_PEERS_QUICK_BUILD ?= 1
 test-llamacpp: .venv/has-test .venv/has-no-card .venv/has-peers

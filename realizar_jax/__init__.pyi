@@ -1,4 +1,4 @@
-from .errors import FileError, InputError, NumericalError, RealizarError, UnsupportedError
+from .errors import FileError, InputError, MemoryBudgetError, NumericalError, RealizarError, UnsupportedError
 from .generation.ahead import use_compile_cache, warmup
 from .generation.completion import Stream, complete, stream
 from .generation.generate import generate
@@ -11,6 +11,7 @@ from .generation.steps import decode_step, prefill
 from .loading import families, lora
 from .loading.api import load, load_tokenizer
 from .loading.describe import describe
+from .loading.placing import place, plan
 from .loading.quantizing import dequantize, quantize
 from .loading.saving import convert, save
 from .loading.synthetic import random_model
@@ -22,6 +23,7 @@ from .model.editing import Edit
 from .model.forward import Output, forward, score, unembed
 from .model.model import Model
 from .model.sites import sites
+from .placement.planning import MemoryPlan
 from .study.comparison import Comparison, compare
 from .study.gradients import SiteGradients, site_gradients
 from .study.perplexities import Perplexity, perplexity
@@ -40,6 +42,8 @@ __all__ = [
     "Finish",
     "Generation",
     "InputError",
+    "MemoryBudgetError",
+    "MemoryPlan",
     "Model",
     "NumericalError",
     "Output",
@@ -71,6 +75,8 @@ __all__ = [
     "load_tokenizer",
     "lora",
     "perplexity",
+    "place",
+    "plan",
     "prefill",
     "quantize",
     "random_model",

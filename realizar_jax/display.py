@@ -69,6 +69,10 @@ def folded(summary: str, content: str) -> str:
     return f"<details><summary>{as_html(summary)}</summary>{content}</details>"
 
 
+def size(nbytes: int) -> str:
+    return f"{nbytes / 1e6:,.1f} MB" if nbytes >= 1e6 else f"{nbytes / 1e3:.1f} kB"
+
+
 def format_kernels(kernels: Mapping[str, str]) -> str:
     """Each kernel with the operations that it serves, as in `avx2 (Q4_K, Q6_K); reference (attention)`."""
     served: dict[str, list[str]] = {}

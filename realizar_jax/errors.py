@@ -17,5 +17,9 @@ class InputError(RealizarError, ValueError):
     """An argument is out of range or has the wrong shape."""
 
 
+class MemoryBudgetError(RealizarError, MemoryError):
+    """The work cannot be done in the memory that it may use. Nothing has been allocated."""
+
+
 class NumericalError(RealizarError):
     """The model produced values that are not finite."""

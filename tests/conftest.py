@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 import tests.no_card  # noqa: F401
 
 TESTS = Path(__file__).parent
-MOSTLY_COMPILING = ("cli", "generation", "integrations", "loading", "model", "ops/cpu", "study")
+MOSTLY_COMPILING = ("cli", "generation", "integrations", "loading", "model", "ops/cpu", "placement", "study")
 """Folders whose programs are tiny, so that LLVM takes far longer to optimise them than they take to run."""
 
 settings.register_profile(

@@ -41,6 +41,8 @@ class Answering:
     precision: options.Precision = "fast"
     kernels: options.Kernels = "auto"
     device: options.Device = None
+    mesh: options.Mesh = None
+    memory_budget: options.MemoryBudget = None
     override: options.Override = None
 
     @property
@@ -54,7 +56,8 @@ class Answering:
         }
         chosen |= {"sampler": self._sampler(), "stop": self.stop or ()}
         chosen |= {"json_schema": _read(self.json_schema), "grammar": _read(self.grammar)}
-        load = functools.partial(rj.load, precision=self.precision, kernels=self.kernels, device=self.device)
+        where = options.parse_placement(self.device, self.mesh, self.memory_budget)
+        load: Any = functools.partial(rj.load, precision=self.precision, kernels=self.kernels, **where)
         model = load(source, overrides=options.parse_overrides(self.override))
         draft = self.draft if self.draft in (None, "lookup") else load(str(self.draft))
         return functools.partial(rj.stream, model, tokenizer, draft=draft, **chosen)

@@ -15,13 +15,14 @@ from realizar_jax.cli.convert import convert
 from realizar_jax.cli.info import info
 from realizar_jax.cli.output import note
 from realizar_jax.cli.perplexity import perplexity
+from realizar_jax.cli.plan import plan
 from realizar_jax.cli.trace import trace
 from realizar_jax.errors import RealizarError
 
 NAME = "realizar-jax"
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (run, chat, info, convert, bench, perplexity, trace, compare):
+for command in (run, chat, info, plan, convert, bench, perplexity, trace, compare):
     app.command()(command)
 
 

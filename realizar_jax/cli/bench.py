@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from pathlib import Path
 from typing import Annotated
 
 import numpy as np
@@ -12,35 +11,30 @@ import realizar_jax as rj
 from realizar_jax.cli import options
 from realizar_jax.cli.output import note, write_fields, write_json
 from realizar_jax.display import format_kernels
-from realizar_jax.loading.presets import PRESETS
 from realizar_jax.weights.packed import format_of
 
 
 def bench(
-    source: Annotated[
-        str, typer.Argument(metavar="MODEL", help=f"A model, or a shape with random weights: {', '.join(PRESETS)}.")
-    ],
-    weights: Annotated[str | None, typer.Option(help="The type of random weights. By default, Q4_K_M.")] = None,
+    source: options.SourceOrShape,
+    weights: options.RandomWeights = None,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of the prompt.")] = 512,
     new_tokens: Annotated[int, typer.Option(min=2, help="The length of the answer.")] = 128,
     repeats: Annotated[int, typer.Option(min=1, help="How many runs are timed, after one that is not.")] = 3,
     precision: options.Precision = "fast",
     kernels: options.Kernels = "auto",
     device: options.Device = None,
+    mesh: options.Mesh = None,
+    memory_budget: options.MemoryBudget = None,
     override: options.Override = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Measure prefill and decode speed."""
-    if source in PRESETS and not Path(source).exists():
-        if override:
-            raise rj.InputError(f"--override is for a model's files, and {source} has random weights")
-        weights = weights or "Q4_K_M"
-        model = rj.random_model(source, weights=weights, precision=precision, kernels=kernels, device=device)
-    elif weights is None:
-        overrides = options.parse_overrides(override)
-        model = rj.load(source, precision=precision, kernels=kernels, device=device, overrides=overrides)
+    how = options.parse_placement(device, mesh, memory_budget)
+    how |= {"precision": precision, "kernels": kernels}
+    if weights := options.random_weights(source, weights, override):
+        model = rj.random_model(source, weights=weights, **how)
     else:
-        raise rj.InputError(f"--weights is only for the random models: {', '.join(PRESETS)}")
+        model = rj.load(source, overrides=options.parse_overrides(override), **how)
     runs = _measure(model, prompt_tokens, new_tokens, repeats)
 
     prefill_rate = statistics.median(run.prefill_rate for run in runs)

@@ -10,6 +10,7 @@ from typing import Any
 import realizar_jax as rj
 from realizar_jax.cli import options
 from realizar_jax.cli.output import write, write_fields, write_json
+from realizar_jax.display import size
 from realizar_jax.loading.describe import Description, TensorInfo
 from realizar_jax.placement.devices import describe_device, resolve_device
 
@@ -35,10 +36,10 @@ def summary(description: Description) -> dict[str, str]:
     if description.reason:
         fields["cannot be run"] = description.reason
     fields["parameters"] = f"{parameters:,}"
-    fields["size"] = _size(nbytes) + (f", {8 * nbytes / parameters:.2f} bits a parameter" if parameters else "")
+    fields["size"] = size(nbytes) + (f", {8 * nbytes / parameters:.2f} bits a parameter" if parameters else "")
     for kind in sorted({tensor.type for tensor in description.tensors}):
         sizes = [tensor.nbytes for tensor in description.tensors if tensor.type == kind]
-        fields[f"{kind} tensors"] = f"{len(sizes):,}, {_size(sum(sizes))}"
+        fields[f"{kind} tensors"] = f"{len(sizes):,}, {size(sum(sizes))}"
     return fields
 
 
@@ -78,10 +79,6 @@ def _tensor_fields(tensors: Iterable[TensorInfo]) -> dict[str, str]:
     for tensor in tensors:
         groups.setdefault(re.sub(r"(?<![^.])\d+(?=\.)", "*", tensor.name), []).append(tensor)
     return {
-        name: f"{_counted(f'{each.type} {list(each.shape)}' for each in group)}, {_size(sum(t.nbytes for t in group))}"
+        name: f"{_counted(f'{each.type} {list(each.shape)}' for each in group)}, {size(sum(t.nbytes for t in group))}"
         for name, group in sorted(groups.items())
     }
-
-
-def _size(nbytes: int) -> str:
-    return f"{nbytes / 1e6:,.1f} MB" if nbytes >= 1e6 else f"{nbytes / 1e3:.1f} kB"

@@ -1,13 +1,16 @@
 """The arguments that several commands take."""
 
 import json
+import re
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from realizar_jax.errors import FileError, InputError
+from realizar_jax.loading.presets import PRESETS
 from realizar_jax.loading.source import expand
 from realizar_jax.ops import options
 
@@ -19,6 +22,16 @@ Kernels = Annotated[
     options.Kernels, Option(help="auto is the best; xla generates no kernels; reference is plain jax.numpy.")
 ]
 Device = Annotated[str | None, Option(help="cpu, gpu or gpu:N. By default, a GPU if JAX finds one.")]
+Mesh = Annotated[
+    str | None, Option(metavar="data=N,model=N", help="Share the rows, the weights or both among devices.")
+]
+MemoryBudget = Annotated[
+    str | None, Option(metavar="SIZE", help="For each device, such as 8GB or 24GiB. By default, 90% of what is free.")
+]
+SourceOrShape = Annotated[
+    str, Argument(metavar="MODEL", help=f"A model, or a shape with random weights: {', '.join(PRESETS)}.")
+]
+RandomWeights = Annotated[str | None, Option(help="The type of random weights. By default, Q4_K_M.")]
 Override = Annotated[
     list[str] | None,
     Option(metavar="KEY=VALUE", help="Set a key of config.json, for any format, to JSON or text. May be repeated."),
@@ -40,6 +53,29 @@ def pairs(option: str, texts: list[str] | None) -> Iterator[tuple[str, str]]:
 
 def parse_overrides(texts: list[str] | None) -> dict[str, Any] | None:
     return {key: _json_or_text(value) for key, value in pairs("--override", texts)} or None
+
+
+def parse_placement(device: str | None, mesh: str | None, memory_budget: str | None) -> dict[str, Any]:
+    """The arguments of `load` that say where."""
+    sizes = {axis: _json_or_text(size) for axis, size in pairs("--mesh", mesh.split(","))} if mesh else None
+    return {"device": device, "mesh": sizes, "memory_budget": None if memory_budget is None else _bytes(memory_budget)}
+
+
+def random_weights(source: str, weights: str | None, override: list[str] | None) -> str | None:
+    """Their type, if the source names a shape and no file."""
+    if source not in PRESETS or Path(source).exists():
+        if weights is not None:
+            raise InputError(f"--weights is only for the random models: {', '.join(PRESETS)}")
+        return None
+    if override:
+        raise InputError(f"--override is for a model's files, and {source} has random weights")
+    return weights or "Q4_K_M"
+
+
+def _bytes(text: str) -> float:
+    if not (found := re.fullmatch(r"(\d+\.?\d*(?:e\d{1,2})?|\.\d+) *(?:([kmgt])(i?))?b?", text.strip().lower())):
+        raise InputError(f"--memory-budget takes a size such as 1.5GB or 24GiB, not {text!r}")
+    return float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
 
 
 def read_corpus(file: str) -> str:

@@ -17,6 +17,8 @@ def perplexity(
     precision: options.Precision = "fast",
     kernels: options.Kernels = "auto",
     device: options.Device = None,
+    mesh: options.Mesh = None,
+    memory_budget: options.MemoryBudget = None,
     cache_dtype: options.CacheDtype = None,
     override: options.Override = None,
     as_json: options.AsJson = False,
@@ -24,7 +26,8 @@ def perplexity(
     """Measure perplexity as llama-perplexity does."""
     text, tokenizer = options.read_corpus(file), rj.load_tokenizer(source)
     overrides = options.parse_overrides(override)
-    model = rj.load(source, precision=precision, kernels=kernels, device=device, overrides=overrides)
+    where = options.parse_placement(device, mesh, memory_budget)
+    model = rj.load(source, precision=precision, kernels=kernels, overrides=overrides, **where)
     result = rj.perplexity(model, text, context=context, chunks=chunks, tokenizer=tokenizer, cache_dtype=cache_dtype)
     if as_json:
         write_json({"source": source} | result.to_dict())

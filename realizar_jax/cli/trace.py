@@ -18,6 +18,8 @@ def trace(
     precision: options.Precision = "fast",
     kernels: options.Kernels = "auto",
     device: options.Device = None,
+    mesh: options.Mesh = None,
+    memory_budget: options.MemoryBudget = None,
     override: options.Override = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -25,7 +27,8 @@ def trace(
     if not prompt:
         raise rj.InputError("the prompt is empty")
     tokens, overrides = rj.load_tokenizer(source).encode(prompt), options.parse_overrides(override)
-    model = rj.load(source, precision=precision, kernels=kernels, device=device, overrides=overrides)
+    where = options.parse_placement(device, mesh, memory_budget)
+    model = rj.load(source, precision=precision, kernels=kernels, overrides=overrides, **where)
     found = rj.trace(model, tokens, sites=site or "*")
     if as_json:
         write_json(found.to_dict())

@@ -13,7 +13,6 @@ from jax.typing import DTypeLike
 
 from realizar_jax.errors import FileError
 from realizar_jax.generation.driver import Driver
-from realizar_jax.generation.pace import cache_length, pace_of
 from realizar_jax.generation.reader import read
 from realizar_jax.generation.request import make_request, new_cache
 from realizar_jax.generation.sampler import Sampler
@@ -22,6 +21,7 @@ from realizar_jax.model.editing import Edits
 from realizar_jax.model.model import Model, check_model
 from realizar_jax.model.values import as_count
 from realizar_jax.ops.cache_folder import cache_folder
+from realizar_jax.placement.pace import cache_length, pace_of
 
 _MOST_BYTES_ON_DISK = 1 << 30
 
@@ -48,9 +48,9 @@ def warmup(
     check_model(model)
     model = model.with_edits(edits)
     batch, prompt_length = as_count("batch", batch), as_count("prompt_length", prompt_length)
-    pace, context = pace_of(model.device.platform), model.config.context_length
+    pace, context = pace_of(model.platform), model.config.context_length
     options: dict[str, Any] = {"draft": draft, "samples": samples, "top_logprobs": top_logprobs, "dtype": cache_dtype}
-    options |= {"sampler": sampler, "key": sampler and jax.random.key(0), "slots": slots, "usual_slots": pace.slots}
+    options |= {"sampler": sampler, "key": sampler and jax.random.key(0), "slots": slots, "refills": True}
     request = make_request(
         model, np.full(batch, prompt_length), max_new_tokens=max_new_tokens, capture=capture, **options
     )
@@ -64,11 +64,12 @@ def warmup(
     compilations = needed = 0
     while needed < request.cache_length:
         shortest, needed = needed + 1 - request.most_new_tokens, cache_length(needed + 1, request.slots, context)
+        needed = min(needed, request.cache_length)
         driver = Driver(replace(request, rules=rules, cache_length=needed, needed=needs), prompts)
         for _ in driver.pieces():
             pass
         lengths = range(1 if refills else max(1, shortest), min(prompt_length, needed) + 1)
-        for rows in (first_rows, pace.staged) if refills else (first_rows,):
+        for rows in (first_rows, request.staged) if refills else (first_rows,):
             cache = driver.programs.run(
                 new_cache, model.without_layers, needs[:1].repeat(rows), length=needed, dtype=request.cache_dtype
             )

@@ -16,7 +16,6 @@ from realizar_jax.errors import InputError
 from realizar_jax.generation.drafts import VOCABULARY_PADDING
 from realizar_jax.generation.driver import Driver
 from realizar_jax.generation.grammar import Constraint
-from realizar_jax.generation.pace import pace_of
 from realizar_jax.generation.prefix import PrefixCache
 from realizar_jax.generation.prompts import as_ragged
 from realizar_jax.generation.request import make_request
@@ -27,7 +26,9 @@ from realizar_jax.generation.stops import as_stops
 from realizar_jax.model.cache import Cache, check_cache
 from realizar_jax.model.editing import Edits
 from realizar_jax.model.model import Model, check_model
+from realizar_jax.model.placement import Where
 from realizar_jax.model.values import as_count, is_traced, select_rows, under_jit
+from realizar_jax.placement.devices import from_every_host
 from realizar_jax.text.tokenizer import Messages, Tokenizer
 
 type Prompt = str | Messages
@@ -90,7 +91,7 @@ def stream(
     texts = [_encode(tokenizer, one, chat_options or {}, count) for one, count in zip(given_prompts, held, strict=True)]
     prompts, stops = as_ragged(texts, None, model.config.vocab_size), as_stops(stop)
     each = 1 if samples is None else as_count("samples", samples)
-    seeds = _row_seeds(seed, len(prompts) * each)
+    seeds = _row_seeds(seed, len(prompts) * each, model.device)
     request_for = functools.partial(
         make_request,
         model,
@@ -102,7 +103,7 @@ def stream(
         samples=each,
         top_logprobs=top_logprobs,
         slots=slots,
-        usual_slots=pace_of(model.device.platform).slots,
+        refills=True,
     )
     prefixes, checkpoint = cache if isinstance(cache, PrefixCache) else None, None
     request = request_for(np.array(list(map(len, prompts)), int), cache=earlier, dtype=cache_dtype)
@@ -225,12 +226,12 @@ def _encode(tokenizer: Tokenizer, prompt: Any, chat_options: Mapping[str, Any], 
     return tokenizer.encode(prompt, add_special=not held)
 
 
-def _row_seeds(seed: Any, rows: int) -> list[int]:
+def _row_seeds(seed: Any, rows: int, where: Where) -> list[int]:
     if isinstance(seed, list | tuple | np.ndarray) and np.ndim(seed):
         if len(seed) != rows:
             raise InputError(f"seed has {len(seed)} values for {rows} rows")
-        return [_row_seeds(each, 1)[0] for each in seed]
-    first = secrets.randbits(32) if seed is None else seed
+        return [_row_seeds(each, 1, where)[0] for each in seed]
+    first = from_every_host(np.uint32(secrets.randbits(32)), where)[0] if seed is None else seed
     if not isinstance(first, numbers.Integral) or not 0 <= int(first) < _SEEDS:
         raise InputError(f"seed must be an integer from 0 to 2**63 - 1, not {seed!r}")
     return [(int(first) + row * _SEED_STRIDE) % _SEEDS for row in range(rows)]

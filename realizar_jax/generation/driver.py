@@ -13,7 +13,6 @@ from realizar_jax.errors import InputError, NumericalError
 from realizar_jax.generation.choosing import Choices, Rules
 from realizar_jax.generation.drafts import MOST_GUESSES
 from realizar_jax.generation.loop import Progress, advance
-from realizar_jax.generation.pace import pace_of
 from realizar_jax.generation.programs import Programs, with_jit
 from realizar_jax.generation.request import Request
 from realizar_jax.generation.results import Finish, Stats
@@ -21,11 +20,13 @@ from realizar_jax.generation.slots import Slots
 from realizar_jax.loading.progress import progress
 from realizar_jax.model.cache import Cache
 from realizar_jax.model.values import select_rows
-from realizar_jax.placement.devices import describe_device
+from realizar_jax.placement.devices import describe_device, spans_hosts
+from realizar_jax.placement.pace import pace_of
 
 _SECONDS_A_CALL = 0.1  # Ctrl-C, stop strings and free slots wait for about two calls.
 _SECONDS_A_STREAMING_CALL = 0.05  # Text still seems to flow, and a fast model spends little on being called.
 _FEW_ROWS = 8
+_STEPS_ON_HOSTS = 8
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Driver:
         self._model, self._device = request.model, request.model.device
         if request.draft and request.draft.model and request.draft.model.device != self._device:
             raise InputError(f"the draft model is on {request.draft.model.device}, and the model on {self._device}")
-        self._pace, self.programs = pace_of(self._device.platform), Programs(self._device)
+        self._pace, self.programs = pace_of(self._model.platform), Programs(self._device)
         self.slots = Slots(request, prompts, self.programs, self._pace)
         self._limits, self._lengths = request.rules.max_new_tokens.copy(), np.zeros(request.rows, np.int64)
         self._finish = np.full(request.rows, Finish.RUNNING, np.int32)
@@ -153,6 +154,8 @@ class Driver:
                 if self._allowed is None:
                     seconds = _SECONDS_A_STREAMING_CALL if self._streaming else _SECONDS_A_CALL
                     fitting = int(seconds * count / max(self._seconds - before, 1e-9))
+                    # Hosts must make the same calls, and their clocks differ.
+                    fitting = _STEPS_ON_HOSTS if spans_hosts(self._device) else fitting
                     self._steps = max(1, min(fitting, 4 * self._steps, pace.steps))
         finally:
             jax.block_until_ready([found for _, found in queued])  # Leave nothing running, on Ctrl-C too.
@@ -182,7 +185,7 @@ class Driver:
         """Whether CPU kernels leave XLA next to nothing of a step."""
         draft = self._request.draft
         models = [self._model] if draft is None or draft.model is None else [self._model, draft.model]
-        few = self._device.platform == "cpu" and self._request.slots <= _FEW_ROWS
+        few = self._model.platform == "cpu" and self._request.slots <= _FEW_ROWS
         return few and not any("reference" in names for model in models for names in model.kernels().values())
 
     def _running(self) -> np.ndarray:

@@ -15,18 +15,18 @@ from realizar_jax.generation.choosing import Reading, Rules, begin
 from realizar_jax.generation.drafts import Draft
 from realizar_jax.generation.driver import Driver
 from realizar_jax.generation.loop import State, advance
-from realizar_jax.generation.pace import pace_of
 from realizar_jax.generation.prompts import as_padded, as_ragged, is_empty
 from realizar_jax.generation.recording import blank_record
 from realizar_jax.generation.request import Request, make_request, new_cache
 from realizar_jax.generation.results import Generation
 from realizar_jax.generation.sampler import Sampler
 from realizar_jax.generation.steps import Last, for_prompts, read_prompts
-from realizar_jax.model.cache import Cache, DroppedCache
+from realizar_jax.model.cache import Cache, DroppedCache, laid_out
 from realizar_jax.model.capture import Wanted
 from realizar_jax.model.editing import Edits
 from realizar_jax.model.model import Model, check_model
 from realizar_jax.model.values import is_traced, select_rows, under_jit
+from realizar_jax.placement.pace import pace_of
 
 
 def generate(
@@ -62,7 +62,7 @@ def generate(
         edits: Made to the prompt and the new tokens alike, unless they choose positions.
         samples: How many rows each prompt gets, side by side. The prompt is read once.
         top_logprobs: How many of the model's likeliest tokens to report at each step.
-        slots: How many rows run at once. By default, 32 of a list, and all of an array or a `cache`.
+        slots: How many rows run at once. By default, up to 32 of a list, and all of an array or a `cache`.
         cache_dtype: For the default cache.
     """
     check_model(model)
@@ -84,8 +84,9 @@ def generate(
     )
     if not (under_jit() or is_traced(model, prompts, mask, max_new_tokens, sampler, key, cache, eos, draft)):
         rows = as_ragged(prompts, mask, model.config.vocab_size)
-        usual = pace_of(model.device.platform).slots if isinstance(prompts, Sequence) else None
-        return _from_the_host(request_for(np.array(list(map(len, rows)), int), usual_slots=usual), rows)
+        return _from_the_host(
+            request_for(np.array(list(map(len, rows)), int), refills=isinstance(prompts, Sequence)), rows
+        )
 
     if slots is not None:
         raise InputError("slots= needs the host, to refill them: call generate outside jit and vmap")
@@ -138,4 +139,5 @@ def _in_one_program(
         state, progress = advance(model, draft, state, rules, jnp.int32(steps), width=steps)
         choices = jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), choices, progress.choices)
     rows, kept = state.rows, state.rows.past and state.rows.past.state
-    return Generation(**choices._asdict(), lengths=rows.lengths, finish=rows.finish, cache=state.cache, state=kept)
+    result = Generation(**choices._asdict(), lengths=rows.lengths, finish=rows.finish, cache=state.cache, state=kept)
+    return laid_out(result, model.mesh)

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from realizar_jax.generation.pace import cache_length
-from realizar_jax.model.cache import Cache, cache_dtype, reach_for
+from realizar_jax.model.cache import Cache, as_cache_dtype, reach_for
 from realizar_jax.model.model import Model
+from realizar_jax.placement.pace import cache_length
 
 # A chat template may rewrite the end of the last prompt, as when it drops the opening of a thought.
 _UNSETTLED_TOKENS = 16
@@ -24,7 +24,7 @@ class PrefixCache:
 
     def resume(self, model: Model, ids: np.ndarray, max_new_tokens: int, dtype: Any) -> Cache | None:
         """A cache that holds as much of the prompt as can be had, though never its last token."""
-        needed, (owner, caches), dtype = len(ids) + max_new_tokens, self._kept, cache_dtype(model, dtype)
+        needed, (owner, caches), dtype = len(ids) + max_new_tokens, self._kept, as_cache_dtype(dtype, model.options)
 
         def reusable(cache: Cache) -> int:
             tokens, earliest, reach = jax.device_get((cache.tokens[0], cache.earliest, cache.reach))

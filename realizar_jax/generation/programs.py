@@ -10,8 +10,11 @@ from typing import Any
 
 import jax
 
+from realizar_jax.model.cache import laid_out
 from realizar_jax.model.model import Model
+from realizar_jax.model.placement import Where, first_device
 from realizar_jax.model.values import signature
+from realizar_jax.weights.packed import is_on_the_host
 
 _UNSPLIT: Any = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 _WHOLE_GRAPHS: Any = {
@@ -25,9 +28,9 @@ _of_models = weakref.WeakKeyDictionary[Model, Hashable]()
 
 
 class Programs:
-    """Compiles for one device, and keeps a clock that stands still while it does."""
+    """Compiles for one device or mesh, and keeps a clock that stands still while it does."""
 
-    def __init__(self, device: jax.Device) -> None:
+    def __init__(self, device: Where) -> None:
         self._device = device
         self.compile_seconds, self.compilations = 0.0, 0
 
@@ -41,14 +44,16 @@ class Programs:
 
         If XLA's own part is `slight`, it is not split among threads, which would take longer to hand it over.
         """
-        slot = _slot(function, self._device, jax.enable_x64.value, slight, *map(_signature, args), *static.items())
+        on_a_mesh = isinstance(self._device, jax.NamedSharding)
+        kinds = (_signature(argument, on_a_mesh) for argument in args)
+        slot = _slot(function, self._device, jax.enable_x64.value, slight, *kinds, *static.items())
         if not slot:
-            start = time.perf_counter()
-            sharding = jax.sharding.make_single_device_sharding(self._device)
-            shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), args)
+            start, shapes = time.perf_counter(), jax.tree.map(self._outline, args)
             donated = inspect.signature(function).parameters.keys() & {"cache", "state"}
+            if isinstance(self._device, jax.NamedSharding):
+                function = _with_results_laid_out(function, self._device.mesh)
             jitted = jax.jit(function, static_argnames=tuple(static), donate_argnames=tuple(donated))
-            options = _graph_options() if self._device.platform == "gpu" else _UNSPLIT if slight else None
+            options = _graph_options() if first_device(self._device).platform == "gpu" else _UNSPLIT if slight else None
             slot.append(with_jit(jitted.lower, *shapes, **static).compile(options))
             self.compile_seconds += time.perf_counter() - start
             self.compilations += 1
@@ -57,6 +62,24 @@ class Programs:
     def run(self, function: Callable[..., Any], *args: Any, **static: Any) -> Any:
         """Waits for the result, so that the device is idle if the clock stops next, and Ctrl-C finds no queue."""
         return jax.block_until_ready(with_jit(self.compile(function, *args, **static), *args))
+
+    def _outline(self, leaf: Any) -> jax.ShapeDtypeStruct:
+        where = self._device
+        if isinstance(where, jax.Device):
+            where = jax.sharding.make_single_device_sharding(
+                where, memory_kind="pinned_host" if is_on_the_host(leaf) else None
+            )
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=_split_of(leaf) or where)
+
+
+def _split_of(leaf: Any) -> jax.NamedSharding | None:
+    sharding = getattr(leaf, "sharding", None)
+    return sharding if isinstance(sharding, jax.NamedSharding) and not sharding.is_fully_replicated else None
+
+
+def _with_results_laid_out(function: Callable[..., Any], mesh: Any) -> Callable[..., Any]:
+    """So that each program takes what any other gives, and the host can read all but a cache."""
+    return functools.wraps(function)(lambda *args, **static: laid_out(function(*args, **static), mesh))
 
 
 def _graph_options() -> Any:
@@ -70,11 +93,14 @@ def with_jit(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
 
-def _signature(argument: Any) -> Hashable:
+def _signature(argument: Any, on_a_mesh: bool) -> Hashable:
     """A model's is remembered, since it has hundreds of arrays."""
     if not isinstance(argument, Model):
-        return signature(argument)
-    return _of_models.get(argument) or _of_models.setdefault(argument, signature(argument))
+        return signature(argument), on_a_mesh and tuple(map(_split_of, jax.tree.leaves(argument)))
+    if argument not in _of_models:
+        places = ((_split_of(leaf), is_on_the_host(leaf)) for leaf in jax.tree.leaves(argument))
+        _of_models[argument] = signature(argument), *places
+    return _of_models[argument]
 
 
 @functools.lru_cache(maxsize=256)

@@ -11,16 +11,17 @@ import numpy as np
 from realizar_jax.errors import InputError
 from realizar_jax.generation.choosing import Choices, Rules, longest_context
 from realizar_jax.generation.drafts import Draft, as_draft
-from realizar_jax.generation.pace import cache_length
 from realizar_jax.generation.recording import as_recorded, blank_record
-from realizar_jax.generation.rows import bucket, for_each_row
+from realizar_jax.generation.room import Room
+from realizar_jax.generation.rows import for_each_row
 from realizar_jax.generation.sampler import Processor, Sampler, as_draw
 from realizar_jax.generation.steps import for_prompts
 from realizar_jax.model import inputs
-from realizar_jax.model.cache import Cache, cache_dtype, check_cache, init_cache, reach_for
+from realizar_jax.model.cache import Cache, as_cache_dtype, check_cache, init_cache, reach_for
 from realizar_jax.model.capture import Wanted
 from realizar_jax.model.model import Model
-from realizar_jax.model.values import as_array, as_count, is_traced
+from realizar_jax.model.values import as_array, as_count, bucket, is_traced
+from realizar_jax.placement.pace import cache_length
 
 _MOST_NEW_TOKENS = 2**24
 _FEWEST_END_TOKENS = 8
@@ -34,6 +35,8 @@ class Request:
     most_new_tokens: int
     samples: int
     slots: int
+    staged: int
+    """How many prompts are read at once to refill slots."""
     draft: Draft | None
     cache: Cache | None
     cache_length: int
@@ -70,10 +73,13 @@ def make_request(
     top_logprobs: int = 0,
     capture: Wanted = (),
     slots: int | None = None,
-    usual_slots: int | None = None,
+    refills: bool = False,
     widest: int | None = None,
 ) -> Request:
-    """For prompts of these `lengths`. If those are traced, `widest` bounds them."""
+    """For prompts of these `lengths`. If those are traced, `widest` bounds them.
+
+    With `refills`, the rows take turns in as many slots as suit the device, unless `slots` is given.
+    """
     config, prompts, samples = model.config, len(lengths), as_count("samples", samples)
     rows, limits = prompts * samples, _as_limits(max_new_tokens, prompts, samples)
     rules = Rules(
@@ -83,23 +89,30 @@ def make_request(
         row=np.arange(rows, dtype=np.int32),
         captures=as_recorded(capture),
         top=as_count("top_logprobs", top_logprobs, 0, config.vocab_size),
-        options=model.options,
+        options=replace(model.options, mesh=model.mesh),
     )
     if slots is not None and cache is not None and as_count("slots", slots) < rows:
         raise InputError(f"a cache that is passed in runs all its {rows} rows at once, and not in {slots} slots")
-    slots = min(rows, (cache is None and usual_slots) or rows) if slots is None else min(rows, as_count("slots", slots))
+    is_free = refills and slots is None and cache is None
+    slots = rows if slots is None else min(rows, as_count("slots", slots))
     most_new = limits.reshape(prompts, samples).max(-1)
-    if cache is None:
-        _check_reach(model, lengths, limits.reshape(prompts, samples))
-        longest = (widest if is_traced(lengths) else lengths) + most_new
-        length = cache_length(int(longest.max(initial=1)), slots, config.context_length)
-    else:
+    if cache is not None:
         if dtype is not None:
             raise InputError("cache_dtype is for a new cache, and one was passed in")
         check_cache(model, cache, prompts)
+    dtype = as_cache_dtype(dtype, model.options) if cache is None else cache.dtype
+    room = Room.beside(model, dtype) if rows and widest is None else None
+    if cache is None:
+        _check_reach(model, lengths, limits.reshape(prompts, samples))
+        longest = int(((widest if is_traced(lengths) else lengths) + most_new).max(initial=1))
+        slots = room.slots(rows, longest) if room and is_free else slots
+        length = room.length(rows, slots, longest) if room else cache_length(longest, slots, config.context_length)
+    else:
         length = cache.length
     ends = lengths if cache is None else _host_if_known(cache.position) + lengths
     _check_fit(model, cache, lengths, ends)
+    if room:
+        room.check(rows, slots, length)
     inputs.check_chosen(model.edits if prompts else (), ends, more=most_new - 1)
     return Request(
         model=model,
@@ -107,10 +120,11 @@ def make_request(
         most_new_tokens=int(np.max(np.asarray(max_new_tokens), initial=0)),
         samples=samples,
         slots=slots,
+        staged=room.staged(slots) if room else 0,
         draft=as_draft(draft, model),
         cache=cache,
         cache_length=length,
-        cache_dtype=cache_dtype(model, dtype) if cache is None else cache.dtype,
+        cache_dtype=dtype,
         needed=(lengths + most_new - 1).astype(np.int32),
         ends=ends.astype(np.int32),
     )

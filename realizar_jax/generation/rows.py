@@ -31,8 +31,3 @@ def any_row(flags: jax.Array) -> jax.Array:
 @any_row.def_vmap
 def _any_of_all_batches(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
     return any_row(flags), False
-
-
-def bucket(size: int, smallest: int) -> int:
-    """The next power of two, so that many sizes share one compiled program."""
-    return max(smallest, 1 << (size - 1).bit_length())

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from realizar_jax.errors import InputError
-from realizar_jax.generation.rows import bucket, for_each_row
-from realizar_jax.model.values import as_array, is_traced
+from realizar_jax.generation.rows import for_each_row
+from realizar_jax.model.values import as_array, bucket, is_traced
 from realizar_jax.weights.packed import static
 
 _LARGEST = float(np.finfo(np.float32).max)

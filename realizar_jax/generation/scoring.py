@@ -8,18 +8,17 @@ import numpy as np
 from jaxtyping import Array, Float32
 
 from realizar_jax.errors import InputError
-from realizar_jax.generation.pace import cache_length, pace_of
 from realizar_jax.generation.programs import Programs
 from realizar_jax.generation.prompts import as_ragged, pad
 from realizar_jax.generation.reader import read
 from realizar_jax.generation.request import new_cache
-from realizar_jax.generation.rows import bucket
 from realizar_jax.generation.steps import for_prompts
 from realizar_jax.model.cache import Cache, reach_for
 from realizar_jax.model.forward import score
 from realizar_jax.model.inputs import check_finite
 from realizar_jax.model.model import Model, check_model
-from realizar_jax.model.values import as_array, refuse_tracing
+from realizar_jax.model.values import as_array, bucket, refuse_tracing
+from realizar_jax.placement.pace import cache_length, pace_of
 
 _FORKED_TOKENS = 16_384  # Bounds the copies of the prompt's cache that are held at once.
 _SHORTEST = 8
@@ -34,7 +33,7 @@ def score_continuations(model: Model, prompt: Any, continuations: Any) -> Float3
     refuse_tracing("score_continuations", "score(..., cache=cache.fork(count))", model, prompt, continuations)
     if np.ndim(as_array("prompt", prompt)) != 1:
         raise InputError("the prompt must be one list of ids, such as [1, 2, 3]")
-    config, programs, pace = model.config, Programs(model.device), pace_of(model.device.platform)
+    config, programs, pace = model.config, Programs(model.device), pace_of(model.platform)
     (ids,), endings = (
         as_ragged([prompt], None, config.vocab_size),
         as_ragged(continuations, None, config.vocab_size, "continuation"),

@@ -12,7 +12,6 @@ import numpy as np
 from realizar_jax.generation import drafts
 from realizar_jax.generation.choosing import Reading, Rules, begin
 from realizar_jax.generation.loop import Progress, State, admit
-from realizar_jax.generation.pace import Pace
 from realizar_jax.generation.programs import Programs
 from realizar_jax.generation.reader import read
 from realizar_jax.generation.request import Request, new_cache
@@ -20,6 +19,8 @@ from realizar_jax.generation.steps import Last
 from realizar_jax.model.cache import Cache
 from realizar_jax.model.model import Model
 from realizar_jax.model.values import select_rows
+from realizar_jax.placement.caches import move_cache
+from realizar_jax.placement.pace import Pace
 
 _NO_TOKENS = np.zeros(0, np.int32)
 
@@ -51,8 +52,7 @@ class Slots:
         late = self._pace.stragglers(list(map(len, ids))) & (given is None)
 
         def own_cache() -> Cache:
-            device = request.model.device
-            return self._new_cache(prompts) if given is None else jax.device_put(given, device, may_alias=False)
+            return self._new_cache(prompts) if given is None else move_cache(given, request.model.device)
 
         if checkpoint_at:
             given, ids = self._read(prompts, [ids[0][:checkpoint_at]], own_cache())[1], [ids[0][checkpoint_at:]]
@@ -72,10 +72,14 @@ class Slots:
     def put(self, row: int, slot: int, rules: Rules, following: Iterable[int]) -> Progress:
         """Begin one row. Its prompt is read with those of the `following` ones, and copied from there."""
         prompt = row // self._request.samples
-        if prompt not in self._staged[0]:
-            self._stage(itertools.chain([row], following))
         if self.occupants[slot] != row:
             self._keep_processor_states([slot])
+        if self._request.slots == self._request.samples == 1:  # There may be no room for a second cache.
+            del self.state
+            return self.fill(np.array([row]), rules, None)[0]
+        if prompt not in self._staged[0]:
+            self._staged = ([], None, None)
+            self._stage(itertools.chain([row], following))
         prompts, reading, cache = self._staged
         self.occupants[slot], places = row, (np.int32(prompts.index(prompt)), np.int32(slot))
         model = self._request.model_for(np.array([prompt]))
@@ -106,8 +110,8 @@ class Slots:
 
     def _stage(self, rows: Iterable[int]) -> None:
         distinct = (prompt for prompt, _ in itertools.groupby(row // self._request.samples for row in rows))
-        prompts = list(itertools.islice(distinct, self._pace.staged))
-        spare = self._pace.staged - len(prompts)
+        prompts = list(itertools.islice(distinct, self._request.staged))
+        spare = self._request.staged - len(prompts)
         ids = [self._prompts[prompt] for prompt in prompts] + [_NO_TOKENS] * spare
         padded = np.array(prompts + [0] * spare)
         self._staged = prompts, *self._read(padded, ids, self._new_cache(padded))

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from realizar_jax.generation.pace import cache_length, pace_of
 from realizar_jax.generation.programs import Programs
 from realizar_jax.generation.prompts import as_ragged, pad
 from realizar_jax.generation.request import new_cache
@@ -18,6 +17,7 @@ from realizar_jax.model.forward import through_head, through_layers
 from realizar_jax.model.inputs import check_finite
 from realizar_jax.model.model import Model
 from realizar_jax.model.positions import Tokens
+from realizar_jax.placement.pace import cache_length, pace_of
 
 _ROWS = 8
 _CACHED_TOKENS = 8192  # Over all rows of a cache, unless one row needs more.
@@ -79,7 +79,7 @@ class _Scorer:
         rows, longest, asked = len(cache.position), max(map(len, owned.values())), np.array(questions, np.int32)
         texts = [*owned.values(), *[np.zeros(0, np.int32)] * (rows - len(owned))]
         model = for_prompts(self._model, np.resize(list(owned), rows), self._ends)
-        width = pace_of(self._model.device.platform).chunk(rows, longest)
+        width = pace_of(self._model.platform).chunk(rows, longest)
         for start in range(0, longest, width):
             piece = pad([text[start : start + width] for text in texts], width)
             hidden, cache = self._programs.run(_read_piece, model, *piece, cache)

@@ -14,7 +14,6 @@ import numpy as np
 from realizar_jax.display import import_extra
 from realizar_jax.errors import InputError, UnsupportedError
 from realizar_jax.generation.driver import Driver
-from realizar_jax.generation.pace import pace_of
 from realizar_jax.generation.prompts import as_ragged
 from realizar_jax.generation.request import make_request
 from realizar_jax.generation.results import Finish
@@ -172,7 +171,7 @@ class RealizarLM(TemplateLM):
             max_new_tokens=count,
             sampler=(sampler := _sampler(options)),
             key=sampler and key,
-            usual_slots=pace_of(self.model.device.platform).slots,
+            refills=True,
         )
         # `complete` takes only text, and a prompt that has lost its start may not be the ids of any.
         driver = Driver(request, prompts)

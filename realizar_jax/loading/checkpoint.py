@@ -13,7 +13,7 @@ from realizar_jax.formats.tensor import Contents, Tensor
 from realizar_jax.loading.layout import Layout, Place, Shape, find_places
 from realizar_jax.loading.weights import Weights
 from realizar_jax.model.config import Config
-from realizar_jax.weights.apr import from_apr
+from realizar_jax.weights.apr import apr_form, from_apr
 from realizar_jax.weights.formats import FORMATS
 from realizar_jax.weights.host import Form, HostWeight
 
@@ -41,26 +41,24 @@ class Checkpoint:
                 )
         last: list[Tensor] = []
 
-        def read(weight: str) -> HostWeight:
+        def read(weight: str, some: np.ndarray | None = None) -> HostWeight:
             while last:
                 last.pop().release()
-            last.extend(self.tensors_of(weight))
-            place = self.places[weight]
+            place, held = self.places[weight], self.tensors_of(weight)
+            if place.by_expert and some is not None and len({each.type for each in held}) == 1:
+                held, some = [held[expert] for expert in some], None
+            last.extend(held)
             tensors = [_decode(tensor, place) for tensor in last]
-            return place.take(weight, _stacked(tensors) if place.by_expert else tensors[0])
+            return place.take(weight, _stacked(tensors) if place.by_expert else tensors[0], some)
 
-        return Weights(self.config, self._form, read)
+        return Weights(self.config, self._form, read, read)
 
     def tensors_of(self, weight: str) -> list[Tensor]:
         return [self.used[name] for name in self.places[weight].names()]
 
     def _form(self, weight: str) -> Form:
         place = self.places[weight]
-        forms = set()
-        for tensor in self.tensors_of(weight):
-            forms.add(_decode(tensor, place).form)
-            tensor.release()  # APR's own encodings have just been read.
-        first, *others = forms
+        first, *others = {apr_form(each.type, place.shape, each.nbytes) for each in self.tensors_of(weight)}
         coding = place.stored.coding
         if others or (coding and (coding.in_float32 or not first.is_float)):
             first = Form("F32")

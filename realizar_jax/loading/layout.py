@@ -84,15 +84,18 @@ class Place:
         """For arrays that only share the order of its rows, such as an adapter's factors."""
         return replace(self, stored=replace(self.stored, coding=None))
 
-    def take(self, name: str, tensor: HostWeight) -> HostWeight:
-        """One weight out of the tensor. Whole rows move, so blocks stay packed."""
+    def take(self, name: str, tensor: HostWeight, some: np.ndarray | None = None) -> HostWeight:
+        """One weight out of the tensor, or `some` of its rows or experts. Whole rows move, so blocks stay packed."""
         if coding := self.stored.coding:
             tensor = coding.apply(coding.read, tensor)
         index, heights = list(self.weights).index(name), self._heights
         rows: slice | np.ndarray = slice(sum(heights[:index]), sum(heights[: index + 1]))
         if self.stored.rows:
             rows = np.argsort(self.stored.rows(self.config, heights))[rows]
-        data = tensor.data[(slice(None),) * self._axis + (rows,)]
+        data = tensor.data
+        if some is not None:
+            data, rows = (data[some], rows) if self._axis else (data, np.arange(len(data))[rows][some])
+        data = data[(slice(None),) * self._axis + (rows,)]
         return HostWeight(tensor.type, data, self.columns or tensor.columns)
 
     def join(self, weights: Sequence[HostWeight]) -> HostWeight:

@@ -25,6 +25,7 @@ PRESETS: dict[str, Config] = {
     "smollm2-135m": _shape("llama", 49152, 576, 30, 9, 3, 64, 1536, 8192, tied=True, rope_theta=1e5, **_LLAMA),
     "llama-3.2-1b": _shape("llama", 128256, 2048, 16, 32, 8, 64, 8192, 131072, tied=True, rope_theta=5e5, **_LLAMA),
     "llama-2-7b": _shape("llama", 32000, 4096, 32, 32, 32, 128, 11008, 4096, **_LLAMA),
+    "llama-3.3-70b": _shape("llama", 128256, 8192, 80, 64, 8, 128, 28672, 131072, rope_theta=5e5, **_LLAMA),
     "mistral-7b": _shape("mistral", 32000, 4096, 32, 32, 8, 128, 14336, 32768, **_LLAMA),
     "mixtral-8x7b": _shape("mixtral", 32000, 4096, 32, 32, 8, 128, 0, 32768, intermediate_size=14336),
     "phi-2": _shape("phi", 51200, 2560, 32, 32, 32, 80, 10240, 2048, partial_rotary_factor=0.4),

@@ -9,7 +9,8 @@ from jax.typing import DTypeLike
 
 from realizar_jax.errors import InputError
 from realizar_jax.loading.recipes import Recipe, chosen_types, gguf_places, matching
-from realizar_jax.loading.weights import Weights, upload, weights_under_edits
+from realizar_jax.loading.uploading import with_uploaded
+from realizar_jax.loading.weights import Weights, weights_under_edits
 from realizar_jax.model.model import Model, check_model
 from realizar_jax.weights.host import Form
 from realizar_jax.weights.packed import Weight, as_float32
@@ -30,7 +31,7 @@ def quantize(model: Model, recipe: Recipe) -> Model:
     before = weights_under_edits(model)
     after = retyped(before, recipe)
     changed = [name for name in model.weights if after.form(name) != before.form(name)]
-    return model.with_weights(upload(after, changed, model.device, "Quantising"))
+    return with_uploaded(model, after, changed, "Quantising")
 
 
 def dequantize(

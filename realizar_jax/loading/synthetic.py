@@ -1,18 +1,21 @@
 """Models of well-known shapes with random weights, for benchmarks and for work with no download."""
 
 import zlib
+from collections.abc import Mapping
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from realizar_jax.errors import InputError
 from realizar_jax.loading.presets import PRESETS
 from realizar_jax.loading.recipes import named_types
-from realizar_jax.loading.weights import Weights, upload
+from realizar_jax.loading.uploading import placed
+from realizar_jax.loading.weights import Weights
 from realizar_jax.model.config import Config
 from realizar_jax.model.model import Model
 from realizar_jax.ops.options import Kernels, Options, Precision
-from realizar_jax.placement.devices import resolve_device
+from realizar_jax.placement.devices import resolve_where
 from realizar_jax.weights.formats import FORMATS
 from realizar_jax.weights.host import Form, HostWeight
 from realizar_jax.weights.random import random_matrix
@@ -26,14 +29,20 @@ def random_model(
     precision: Precision = "fast",
     kernels: Kernels = "auto",
     device: "str | jax.Device | None" = None,
+    mesh: Mesh | Mapping[str, int] | None = None,
+    memory_budget: float | None = None,
+    room_for: tuple[int, int] | None = None,
 ) -> Model:
     """A model with a preset's shape, or any `Config`. `weights` is one type for all matrices, or a K recipe's name."""
-    config = preset if isinstance(preset, Config) else PRESETS.get(preset.lower())
+    made, options = random_weights(preset_config(preset), weights, seed), Options(precision, kernels)
+    return placed(made, options, resolve_where(device, mesh), memory_budget, room_for, "Making weights")
+
+
+def preset_config(preset: object) -> Config:
+    config = preset if isinstance(preset, Config) else PRESETS.get(str(preset).lower())
     if config is None:
         raise InputError(f"there is no preset {preset!r}: choose from {', '.join(PRESETS)}")
-    options, device = Options(precision, kernels), resolve_device(device)
-    uploaded = upload(random_weights(config, weights, seed), config.weight_shapes(), device, "Making weights")
-    return Model.from_weights(config, uploaded, options)
+    return config
 
 
 def random_weights(config: Config, weights: str, seed: int = 0) -> Weights:

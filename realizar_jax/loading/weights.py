@@ -1,25 +1,22 @@
 """A model's weights as they pass through the host, one at a time."""
 
-import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import cast
 
-import jax
 import numpy as np
 
 from realizar_jax.errors import InputError
-from realizar_jax.loading.progress import progress
 from realizar_jax.model.config import Config
 from realizar_jax.model.model import Model, check_model
 from realizar_jax.model.values import is_traced
-from realizar_jax.placement.upload import Uploader
 from realizar_jax.weights.converting import convert_weight
 from realizar_jax.weights.formats import FORMATS, FloatFormat
-from realizar_jax.weights.host import Form, HostWeight
+from realizar_jax.weights.host import Form, HostWeight, stored_shape
 from realizar_jax.weights.lora import LoraArray
 from realizar_jax.weights.packed import PackedArray, Weight, format_of
 from realizar_jax.weights.rearranged import RearrangedArray
+from realizar_jax.weights.split_array import SplitArray
 
 
 @dataclass(frozen=True)
@@ -28,6 +25,8 @@ class Weights:
     form: Callable[[str], Form]
     """What `read` will give for a name. A file's header is written before any weight is read."""
     read: Callable[[str], HostWeight]
+    read_some: Callable[[str, np.ndarray], HostWeight] | None = None
+    """Some rows of a matrix or experts of a stack, for a source that can then leave the others unread."""
 
     def converted(self, forms: Mapping[str, Form]) -> "Weights":
         """The same weights, of which some take another form as they are read."""
@@ -40,23 +39,6 @@ class Weights:
                 raise InputError(f"{name}: {error}") from error
 
         return Weights(self.config, lambda name: forms.get(name) or self.form(name), read)
-
-
-def upload(weights: Weights, names: Iterable[str], device: jax.Device, title: str) -> dict[str, Weight]:
-    shapes, uploader, uploaded = weights.config.weight_shapes(), Uploader(device), {}
-    sizes = {name: math.prod(shapes[name]) for name in names}
-    with progress(title, sum(sizes.values())) as advance:
-        # A weight is held twice while it is copied, so the largest go first, while memory is still empty.
-        for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
-            weight = weights.read(name)
-            if weight.form.can_move_to(None):
-                weight = convert_weight(weight, Form(weight.type))
-            stored = uploader.put(weight.type, weight.stored_shape, weight.raw)
-            uploaded[name] = (
-                RearrangedArray(stored, weight.type, weight.shape, weight.columns) if weight.columns else stored
-            )
-            advance(sizes[name])
-    return uploaded
 
 
 def weights_of(model: Model) -> Weights:
@@ -80,8 +62,8 @@ def weights_under_edits(model: Model) -> Weights:
 
 
 def _form(weight: Weight) -> Form:
-    if isinstance(weight, RearrangedArray):
-        return Form(weight.type, weight.columns)
+    if isinstance(weight, RearrangedArray | SplitArray):
+        return Form(_form(weight.data).type, weight.columns)
     if isinstance(weight, PackedArray) and isinstance(weight.format, FloatFormat):
         weight = weight.data  # A user may have cast it.
     return Form(format_of(weight).name)
@@ -89,8 +71,9 @@ def _form(weight: Weight) -> Form:
 
 def _download(weight: Weight) -> HostWeight:
     form = _form(weight)
-    if isinstance(weight, RearrangedArray):
-        return HostWeight(weight.type, _download(weight.data).data, weight.columns)
     if isinstance(weight, PackedArray) and weight.type == form.type:
-        return HostWeight.from_bytes(weight.type, weight.shape, weight.file_bytes())
+        return replace(
+            HostWeight.from_bytes(weight.type, stored_shape(weight.shape, weight.type), weight.file_bytes()),
+            columns=form.columns,
+        )
     return HostWeight.from_values(np.asarray(weight, cast(FloatFormat, FORMATS[form.type]).dtype))

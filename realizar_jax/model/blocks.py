@@ -4,7 +4,7 @@
 """
 
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from realizar_jax.model.cache_layers import AttentionCache, ByteKeysValues, Keys
 from realizar_jax.model.context import Context, Rotation, context
 from realizar_jax.model.layers import Attention, Delta, Experts, Half, Layer, Mlp
 from realizar_jax.model.model import Model
+from realizar_jax.model.sharded import across_the_mesh, project_to_words
 from realizar_jax.model.taps import UNTAPPED, Taps
 from realizar_jax.model.unfused import activate, attend_tapped, with_norm_tapped
 from realizar_jax.model.values import select_tokens
@@ -64,6 +65,7 @@ def linear(
     return project(call)[0]
 
 
+@across_the_mesh
 def attention(
     weights: Attention, x: Hidden, cached: AttentionCache, context: Context, taps: Taps = UNTAPPED
 ) -> tuple[Hidden, AttentionCache]:
@@ -100,6 +102,7 @@ def attention(
     return _rejoin(weights, "out", mixed, x, context, taps, "attention.out"), kind(*updated)
 
 
+@across_the_mesh
 def delta(
     weights: Delta, x: Hidden, cached: Recurrent, context: Context, taps: Taps = UNTAPPED
 ) -> tuple[Hidden, Recurrent]:
@@ -127,6 +130,7 @@ def delta(
     return _rejoin(weights, "out", mixed, x, context, taps, "attention.out"), Recurrent(recent, state)
 
 
+@across_the_mesh
 def mlp(weights: Mlp, x: Hidden, context: Context, taps: Taps = UNTAPPED, *, residual: Hidden | None = None) -> Hidden:
     """The second half of a layer, `x + mlp(norm(x))`, or `residual + mlp(norm(x))`."""
     source = _normed(weights, x, context, taps, "attention.norm" if context.config.parallel else "mlp.norm")
@@ -135,6 +139,7 @@ def mlp(weights: Mlp, x: Hidden, context: Context, taps: Taps = UNTAPPED, *, res
     return _rejoin(weights, "down", taps("mlp.hidden", hidden), residual, context, taps, "mlp.out")
 
 
+@across_the_mesh
 def experts(weights: Experts, x: Hidden, context: Context, taps: Taps = UNTAPPED) -> Hidden:
     """A mixture of experts in the place of the MLP, `x + experts(norm(x))`. A token meets only those it chooses."""
     config, count = context.config, context.config.active_experts
@@ -147,9 +152,8 @@ def experts(weights: Experts, x: Hidden, context: Context, taps: Taps = UNTAPPED
     rivals = best if config.normalized_routing else scores
     shares = taps("mlp.shares", jnp.exp(best - peak) / ordered_sum(jnp.exp(rivals - peak)))
 
-    # Each token appears once for each of its experts.
     call = replace(_into(source, weights, "gate", "up"), x=jnp.repeat(source.x, count, 1))
-    routed: dict[str, Any] = {"real": jnp.repeat(context.real, count, 1), "choice": jax.lax.collapse(chosen, 1)}
+    routed = context.routed(chosen, weights.down.shape[0])
     (hidden,) = project(replace(call, activation=config.activation, **routed))
     hidden = taps("mlp.hidden", hidden.reshape(*shares.shape, -1)).reshape(hidden.shape)
     (outputs,) = project(Project(x=hidden, weights=(weights.down,), biases=(None,), options=context.options, **routed))
@@ -159,7 +163,7 @@ def experts(weights: Experts, x: Hidden, context: Context, taps: Taps = UNTAPPED
         (hidden,) = project(replace(_into(source, weights, "shared_gate", "shared_up"), activation=config.activation))
         shared = linear(weights.shared_down, taps("mlp.shared_hidden", hidden), context)
         mixed += jax.nn.sigmoid(shared_score[0]) * shared
-    return _added(x, taps("mlp.out", cast(jax.Array, mixed)), context)
+    return _added(x, taps("mlp.out", context.summed(cast(jax.Array, mixed))), context)
 
 
 def layer(
@@ -204,7 +208,8 @@ def head(
         epsilon=model.config.norm_epsilon,
         options=model.options,
     )
-    return taps("logits", soft_cap(project(with_norm_tapped(call, taps, "final_norm"))[0], model.config.logit_cap))
+    logits = project_to_words(model, with_norm_tapped(call, taps, "final_norm"))
+    return taps("logits", soft_cap(logits, model.config.logit_cap))
 
 
 def _look_up(table: Weight, indices: jax.Array) -> Hidden:
@@ -242,9 +247,12 @@ def _rejoin(
 ) -> Hidden:
     """A half's last matrix, and the sum with the residual."""
     weight, bias = getattr(half, name), getattr(half, f"{name}_bias", None)
-    if half.post_norm is None and not taps.uses(site):
+    if context.parts > 1:
+        out = context.summed(linear(weight, hidden, context)) + (0 if bias is None else bias)
+    elif half.post_norm is None and not taps.uses(site):
         return linear(weight, hidden, context, bias=bias, residual=residual)
-    out = linear(weight, hidden, context, bias=bias)
+    else:
+        out = linear(weight, hidden, context, bias=bias)
     if half.post_norm is not None:
         out = rms_norm(out, half.post_norm, context.config.norm_epsilon, ordered=True)
     return _added(residual, taps(site, out), context)

@@ -8,16 +8,27 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int32
 
 from realizar_jax.errors import InputError
-from realizar_jax.model.cache_layers import SLACK, CacheLayout, LayerCache, Recurrent, layer_types, layer_windows
+from realizar_jax.model.cache_layers import (
+    SLACK,
+    CacheLayout,
+    LayerCache,
+    Recurrent,
+    layer_specs,
+    layer_types,
+    layer_windows,
+)
 from realizar_jax.model.config import Config
 from realizar_jax.model.model import Model, check_model
+from realizar_jax.model.placement import count_parts
 from realizar_jax.model.rope import LongRope
+from realizar_jax.model.splits import Heads
 from realizar_jax.model.values import as_array, as_count, is_traced, select_rows, where_rows
-from realizar_jax.ops import storage
+from realizar_jax.ops import Options, storage
 from realizar_jax.weights.packed import static
 
 ENDLESS = 2**31 - 2**25
@@ -218,20 +229,41 @@ def init_cache(
         window = as_count("window", window)
         ring = max(0 if length is None else as_count("a cache's length", length) - sinks, window + SLACK)
         length = storage.whole_blocks(sinks) + storage.whole_blocks(ring)
-    layout = CacheLayout(length, layer_windows(model.config), window, sinks)
-    return empty_cache(model, batch, layout, cache_dtype(model, dtype))
+    layout = CacheLayout(length, layer_windows(model.config), window, sinks, heads_of(model))
+    return empty_cache(model, batch, layout, as_cache_dtype(dtype, model.options))
 
 
-def cache_dtype(model: Model, dtype: DTypeLike | None) -> jnp.dtype:
+def as_cache_dtype(dtype: DTypeLike | None, options: Options) -> jnp.dtype:
     if dtype is None:
-        return model.cache_dtype
+        return options.cache_dtype
     if found := [each for each in map(jnp.dtype, storage.CACHE_DTYPES) if each == dtype]:
         return found[0]
     raise InputError(f"a cache's dtype must be one of {', '.join(storage.CACHE_DTYPES)}, not {dtype!r}")
 
 
 def empty_cache(model: Model, batch: int, layout: CacheLayout, dtype: jnp.dtype) -> Cache:
-    return _zeros(jax.tree.leaves(model.embedding)[0], model.config, batch, layout, dtype)
+    return _zeros(jax.tree.leaves(model.embedding)[0], model.config, batch, layout, dtype, model.mesh)
+
+
+def heads_of(model: Model) -> Heads | None:
+    parts = count_parts(model.mesh)
+    return None if parts == 1 else Heads.of(model.config, parts)
+
+
+def shardings(tree: Any, mesh: Mesh) -> Any:
+    """The layers of any cache in it are split. Every device, and so every host, has the whole of all else."""
+
+    def specs(node: Any) -> Any:
+        whole = jax.tree.map(lambda _: jax.P(), node)
+        is_cache = isinstance(node, Cache)
+        return replace(whole, layers=tuple(layer_specs(layer, mesh) for layer in node.layers)) if is_cache else whole
+
+    found = jax.tree.map(specs, tree, is_leaf=lambda node: isinstance(node, Cache))
+    return jax.tree.map(functools.partial(jax.NamedSharding, mesh), found)
+
+
+def laid_out[Tree](tree: Tree, mesh: Mesh | None) -> Tree:
+    return tree if mesh is None else jax.lax.with_sharding_constraint(tree, shardings(tree, mesh))
 
 
 def reach_for(config: Config, needed: Any) -> Any:
@@ -256,6 +288,8 @@ def check_cache(model: Model, cache: Cache, batch: int) -> None:
         raise InputError(f"the cache has {cache.position.size} rows and the input has {batch}")
     if cache.layout.layer_windows != layer_windows(config) or (cache.reach is None) != (reach_for(config, 1) is None):
         raise InputError("the cache was made for another model, with other windows or another RoPE")
+    if cache.layout.heads != heads_of(model):
+        raise InputError("the cache is split among other devices than the model: use place(cache, model.device)")
     for index, (layer, shapes) in enumerate(zip(cache.layers, _shapes(config, cache.layout, batch), strict=True)):
         if (found := (layer[0].shape, layer[1].shape)) != shapes:
             raise InputError(f"the cache was made for another model: layer {index} holds {found[0]}, {found[1]}")
@@ -266,11 +300,11 @@ def _shapes(config: Config, layout: CacheLayout, batch: int) -> list[tuple[tuple
     return [tuple(array.shape for array in layer) for layer in layer_types(config, layout, batch, jnp.dtype("float32"))]
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4), keep_unused=True)
-def _zeros(beside: jax.Array, config: Config, batch: int, layout: CacheLayout, dtype: jnp.dtype) -> Cache:
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5), keep_unused=True)
+def _zeros(beside: jax.Array, config: Config, batch: int, layout: CacheLayout, dtype: jnp.dtype, mesh: Any) -> Cache:
     """`beside` is there for its device, which jit gives to the results."""
     start = jnp.zeros(batch, jnp.int32)
-    return Cache(
+    cache = Cache(
         layers=jax.tree.map(jnp.zeros_like, layer_types(config, layout, batch, dtype)),
         position=start,
         tokens=jnp.full((batch, layout.length), -1, jnp.int32),
@@ -278,6 +312,7 @@ def _zeros(beside: jax.Array, config: Config, batch: int, layout: CacheLayout, d
         reach=reach_for(config, start + (layout.length if layout.window is None else layout.sinks + layout.window)),
         layout=layout,
     )
+    return laid_out(cache, mesh)
 
 
 @jax.jit

@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float32, Int32
 
-from realizar_jax.model.cache import Cache
+from realizar_jax.model.cache import Cache, heads_of
 from realizar_jax.model.cache_layers import CacheLayout
 from realizar_jax.model.config import Config
 from realizar_jax.model.model import Model
 from realizar_jax.model.rope import LongRope, RopeScaling, frequencies
 from realizar_jax.ops import Options
 from realizar_jax.weights.packed import static
+from realizar_jax.weights.split import MODEL
 
 
 class Rotation(NamedTuple):
@@ -38,6 +40,21 @@ class Context:
     config: Config = static()
     options: Options = static()
     layout: CacheLayout = static()
+    mesh: Mesh | None = static(default=None)
+    parts: int = static(default=1)
+    """Within a half that runs on a mesh, how many devices share its weights."""
+
+    def summed(self, x: jax.Array) -> jax.Array:
+        """Over the devices that each have a part of a product."""
+        return x if self.parts == 1 else jax.lax.psum(x, MODEL)
+
+    def routed(self, chosen: Int32[Array, "batch tokens active"], experts: int) -> dict[str, Any]:
+        """Each token once for each of its experts. It is padding for those that are not among the `experts` here."""
+        choice, real = jax.lax.collapse(chosen, 1), jnp.repeat(self.real, chosen.shape[-1], 1)
+        if self.parts > 1:
+            owners, choice = jnp.divmod(choice.clip(0, self.config.experts - 1), experts)
+            real &= owners == jax.lax.axis_index(MODEL)
+        return {"real": real, "choice": choice}
 
 
 def context(
@@ -48,14 +65,16 @@ def context(
 ) -> Context:
     """Place the real tokens after those that the cache holds. A token's position is its slot, unless given."""
     config, counts = model.config, jnp.cumsum(mask, -1, dtype=jnp.int32)
-    layout = CacheLayout(mask.shape[1], (None,) * config.layers) if cache is None else cache.layout
+    layout = (
+        CacheLayout(mask.shape[1], (None,) * config.layers, heads=heads_of(model)) if cache is None else cache.layout
+    )
     slots = jnp.where(mask, counts - 1 + (0 if cache is None else cache.position[:, None]), -1)
     positions = slots if positions is None else positions.astype(jnp.int32)
     reach = jnp.where(mask, positions + 1, 0).max(-1) if cache is None else cache.reach
     rotation = _rotation(config, config.rope_base, config.rope_scaling, layout, positions, reach)
     base = config.sliding_rope_base
     sliding = rotation if base is None else _rotation(config, base, None, layout, positions, reach)
-    return Context(mask, slots, positions, rotation, sliding, config, model.options, layout)
+    return Context(mask, slots, positions, rotation, sliding, config, model.options, layout, model.mesh)
 
 
 def _rotation(

@@ -12,14 +12,16 @@ from jaxtyping import Array, Float, Float32
 
 from realizar_jax.errors import InputError
 from realizar_jax.model import blocks, inputs
-from realizar_jax.model.cache import Cache, check_cache, empty_cache
+from realizar_jax.model.cache import Cache, check_cache, empty_cache, laid_out
 from realizar_jax.model.capture import Captures, Wanted, as_captures, by_site, in_order
 from realizar_jax.model.editing import Edits
 from realizar_jax.model.model import Model, check_model
 from realizar_jax.model.positions import Tokens
 from realizar_jax.model.remat import rematerialised
+from realizar_jax.model.streaming import LayersInTurn
 from realizar_jax.model.taps import Plan, Taps, plans
 from realizar_jax.model.values import as_array, is_traced, select_tokens
+from realizar_jax.ops.mesh import row_groups
 from realizar_jax.ops.rowwise import one_number_each
 
 Logits = Literal["all", "last", "none"]
@@ -137,9 +139,9 @@ def through_layers(
         model.without_layers, source, cache, mask, positions, planned.get(None)
     )
     last = _latest_real(mask)[:, -1] if last_only and mask.shape[1] > 1 else None
-    updated, layer = [], _layer_again if model.remat else _layer
-    for index, (weights, cached) in enumerate(zip(model.layers, layers, strict=True)):
-        plan = planned.get(index)
+    updated, layer, in_turn = [], _layer_again if model.remat else _layer, LayersInTurn(model)
+    for index, cached in enumerate(layers):
+        (x, weights), plan = in_turn.reach(index, x), planned.get(index)
         only = last if index == len(model.layers) - 1 and plan is None else None
         x, cached, seen = layer(x, weights, cached, context, plan, plan and tokens, only)
         updated.append(cached)
@@ -147,7 +149,7 @@ def through_layers(
     if last is not None:
         x, tokens = x if x.shape[1] == 1 else select_tokens(x, last[:, None]), select_tokens(tokens, last[:, None])
     cache = cache and cache.extended(updated, source if source.ndim == 2 else None, context.slots)
-    return Passed(x, tokens, cache, captured)
+    return Passed(x, tokens, cache and laid_out(cache, model.mesh), captured)
 
 
 @jax.jit
@@ -159,13 +161,14 @@ def through_head(model: Model, x: blocks.Hidden, tokens: Tokens, captures: Captu
 
 def map_logits(function: Callable[..., Any], model: Model, x: blocks.Hidden, tokens: Tokens, *others: Any) -> Any:
     """`function(logits, *others)`, one number for each token, a few at a time. All arrays begin `[batch, tokens]`."""
-    shape, count = x.shape[:2], x.shape[0] * x.shape[1]
+    shape, groups = x.shape[:2], row_groups(model.mesh, len(x))
+    count = shape[0] // groups * shape[1]
     chunk = max(1, min(count, _SCORED_AT_ONCE))
 
     def in_chunks(array: jax.Array, fill: int = 0) -> jax.Array:
-        flat = jax.lax.collapse(array, 0, 2)
-        padded = jnp.pad(flat, [(0, -count % chunk)] + [(0, 0)] * (flat.ndim - 1), constant_values=fill)
-        return padded.reshape(len(padded) // chunk, 1, chunk, *flat.shape[1:])
+        flat = array.reshape(groups, count, *array.shape[2:])
+        padded = jnp.pad(flat, [(0, 0), (0, -count % chunk)] + [(0, 0)] * (flat.ndim - 2), constant_values=fill)
+        return padded.reshape(groups, -(-count // chunk), chunk, *flat.shape[2:]).swapaxes(0, 1)
 
     def of_chunk(x: jax.Array, arrays: tuple[Any, ...]) -> jax.Array:
         return function(through_head(arrays[0], x, arrays[1])[0], *arrays[2:])
@@ -175,7 +178,8 @@ def map_logits(function: Callable[..., Any], model: Model, x: blocks.Hidden, tok
 
     padded_tokens = jax.tree.map(functools.partial(in_chunks, fill=-1), tokens)
     results = jax.lax.map(one_chunk, (in_chunks(x), padded_tokens, *jax.tree.map(in_chunks, others)))
-    return results.ravel()[:count].reshape(shape)
+    results = results.swapaxes(0, 1).reshape(groups, len(results) * chunk)
+    return laid_out(results[:, :count].reshape(shape), model.mesh)
 
 
 def unembed(model: Model, x: Any) -> Float32[Array, "... vocab"]:
@@ -239,7 +243,9 @@ def _layer_by_layer(
     if logits == "last" and reads_head:
         found = select_tokens(found, _latest_real(mask)[:, -1:])
     captured = in_order(model.config, passed.captured | captured)
-    return Output(None if logits == "none" else found, passed.cache, captured)
+    output = Output(None if logits == "none" else found, passed.cache, captured)
+    # A process can read an array only if it has all of it.
+    return laid_out(output, mesh) if (mesh := model.mesh) and mesh.is_multi_process else output
 
 
 _in_one_program = jax.jit(_layer_by_layer, static_argnames="logits")
@@ -256,4 +262,4 @@ def _score(model: Model, tokens: jax.Array, mask: jax.Array, cache: Cache | None
         return jnp.take_along_axis(jax.nn.log_softmax(logits), targets[..., None], -1, wrap_negative_indices=False)
 
     targets = jnp.where(scored, tokens[:, 1:], 0).astype(jnp.int32)
-    return jnp.where(scored, map_logits(logprob, model, x, before, targets), 0)
+    return laid_out(jnp.where(scored, map_logits(logprob, model, x, before, targets), 0), model.mesh)

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
 from realizar_jax import display
@@ -17,11 +18,13 @@ from realizar_jax.errors import InputError
 from realizar_jax.model.config import Config
 from realizar_jax.model.editing import Edit, Edits, as_edits
 from realizar_jax.model.layers import Attention, Delta, Experts, Layer, Mlp
+from realizar_jax.model.placement import Placement, count_parts, first_device, mesh_at
 from realizar_jax.model.summary import model_html, weight_rows
 from realizar_jax.model.values import signature
 from realizar_jax.ops.backends import AttentionKind, DeltaKind, backend
 from realizar_jax.ops.options import Kernels, Options, Precision
 from realizar_jax.weights.packed import PackedArray, Weight, format_of, static, unwrapped
+from realizar_jax.weights.split_array import SplitArray
 
 
 @jax.tree_util.register_dataclass
@@ -42,6 +45,16 @@ class Model:
     config: Config = static()
     options: Options = static()
     remat: bool = static(default=False)
+    placement: Placement = static(default=Placement())
+
+    def __post_init__(self) -> None:
+        """`jax.device_put` keeps static fields, so the mesh is read again from where the arrays now are."""
+        norm, mesh = self.final_norm, self.placement.mesh
+        if isinstance(norm, jax.Array) and not isinstance(norm, jax.core.Tracer) and norm.committed:
+            parts = self.embedding.split.parts if isinstance(self.embedding, SplitArray) else count_parts(mesh)
+            found = mesh_at(norm.sharding)
+            found = found if found and not found.explicit_axes and count_parts(found) == parts else None
+            object.__setattr__(self, "placement", replace(self.placement, mesh=found))
 
     @classmethod
     def from_weights(cls, config: Config, weights: Mapping[str, Weight], options: Options) -> Self:
@@ -64,7 +77,7 @@ class Model:
         """A model that shares all other weights with this one. A dense array can replace a packed one."""
         placed = {name: _as_weight(value) for name, value in replacements.items()}
         changed = self.from_weights(self.config, {**self.weights, **placed}, self.options)
-        return replace(changed, edits=self.edits, remat=self.remat)
+        return replace(changed, edits=self.edits, remat=self.remat, placement=self.placement)
 
     def with_edits(self, edits: Edits) -> Self:
         """A model that makes these edits, after any that this one makes, wherever it is used. Copies nothing."""
@@ -92,14 +105,25 @@ class Model:
 
     @property
     def cache_dtype(self) -> jnp.dtype:
-        return jnp.dtype(jnp.float32 if self.options.precision == "exact" else jnp.float16)
+        return self.options.cache_dtype
 
     @property
-    def device(self) -> jax.Device:
+    def device(self) -> jax.Device | jax.NamedSharding:
+        """Where `jax.device_put` puts an array beside the model. On a mesh, that is on all its devices."""
         data = jax.tree.leaves(self.embedding)[0]
-        if not isinstance(data, jax.Array) or len(data.devices()) != 1:
-            raise InputError("the model must be on one device: use jax.device_put(model, device)")
+        if (mesh := self.mesh) or isinstance(getattr(data, "sharding", None), jax.NamedSharding):
+            return jax.NamedSharding(mesh or data.sharding.mesh, jax.P())
+        if not isinstance(data, jax.Array):
+            raise InputError("the model is on no device: use jax.device_put(model, device)")
         return data.devices().pop()
+
+    @property
+    def platform(self) -> str:
+        return first_device(self.device).platform
+
+    @property
+    def mesh(self) -> Mesh | None:
+        return self.placement.mesh
 
     @property
     def nbytes(self) -> int:
@@ -107,7 +131,7 @@ class Model:
 
     def kernels(self, *, rows: int = 1, cache_dtype: DTypeLike | None = None) -> dict[str, str]:
         """Which kernel serves each operation of a decode step, such as `{"Q4_K": "avx2", ...}`."""
-        device, dtype = self.device, self.cache_dtype if cache_dtype is None else jnp.dtype(cache_dtype)
+        device, dtype = first_device(self.device), self.cache_dtype if cache_dtype is None else jnp.dtype(cache_dtype)
         kernels = backend("cuda" if "cuda" in device.client.platform_version else device.platform, self.options)
         served: dict[str, set[str]] = defaultdict(set)
         for weight in self._unlike_matrices:
@@ -150,6 +174,10 @@ class Model:
 def check_model(model: object) -> None:
     if not isinstance(model, Model):
         raise InputError(f"a Model is needed, as `load` gives, not {type(model).__name__}")
+    if model.placement.mesh and (current := jax.sharding.get_abstract_mesh()).explicit_axes:
+        raise InputError(
+            f"the mesh that is set has explicit axes {current.explicit_axes}: use jax.set_mesh(model.mesh)"
+        )
 
 
 def _layer(config: Config, index: int, parts: Mapping[str, Mapping[str, Any]]) -> Layer:

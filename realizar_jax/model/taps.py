@@ -43,25 +43,25 @@ class Taps:
     """Lives within one trace. A site that is only read may be computed on the side, so that kernels stay fused."""
 
     def __init__(self, plan: Plan | None = None, tokens: Tokens | None = None) -> None:
-        self._plan, self._tokens = plan or Plan(), tokens
+        self.plan, self.tokens = plan or Plan(), tokens
         self.captured: dict[str, Any] = {}
 
     def edits(self, *parts: str) -> bool:
-        return any(part in self._plan.edits for part in parts)
+        return any(part in self.plan.edits for part in parts)
 
     def uses(self, *parts: str) -> bool:
-        return self.edits(*parts) or any(part in self._plan.captures for part in parts)
+        return self.edits(*parts) or any(part in self.plan.captures for part in parts)
 
     def __call__(self, part: str, x: jax.Array, within: jax.Array | None = None) -> jax.Array:
         """Edits see zeros on padding, and can put nothing outside `within`."""
-        if self._tokens is None:
+        if self.tokens is None:
             return x
-        for edit in self._plan.edits.get(part, ()):
-            x = where_rows(self._tokens.real, x, jnp.zeros_like(x))
-            x = edit.applied(x, part, self._tokens, self._plan.layer, self._plan.layers)
+        for edit in self.plan.edits.get(part, ()):
+            x = where_rows(self.tokens.real, x, jnp.zeros_like(x))
+            x = edit.applied(x, part, self.tokens, self.plan.layer, self.plan.layers)
             x = x if within is None else jnp.where(within, x, 0)
-        if capture := self._plan.captures.get(part):
-            self.captured[part] = capture.kept(x, self._tokens)
+        if capture := self.plan.captures.get(part):
+            self.captured[part] = capture.kept(x, self.tokens)
         return x
 
 

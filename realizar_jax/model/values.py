@@ -41,6 +41,11 @@ def as_count(name: str, value: Any, least: int = 1, most: int = 2**30) -> int:
     return int(value)
 
 
+def bucket(size: int, smallest: int) -> int:
+    """The next power of two, so that many sizes share one compiled program."""
+    return max(smallest, 1 << (size - 1).bit_length())
+
+
 def signature(tree: Any) -> Hashable:
     """All but the values."""
     leaves, structure = jax.tree.flatten(tree)

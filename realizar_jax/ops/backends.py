@@ -32,7 +32,7 @@ class DeltaKind(NamedTuple):
 class Backend(Protocol):
     """A module with a function for each operation. Each falls back on the definition for what it cannot serve.
 
-    It may also have `project_back`, `attend_back` and `settle`, for reverse mode.
+    It may also have `project_back`, `attend_back` and `settle`, for reverse mode, and `turn_pages`.
     """
 
     def project(self, call: Any) -> Any: ...

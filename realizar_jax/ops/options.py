@@ -1,7 +1,10 @@
 """How operations are computed, and how each precision rounds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, get_args
+
+import numpy as np
+from jax.sharding import Mesh
 
 from realizar_jax.errors import InputError
 from realizar_jax.weights.formats import BlockFormat, Format
@@ -18,11 +21,17 @@ ACTIVATION_GROUP = 32
 class Options:
     precision: Precision = "fast"
     kernels: Kernels = "auto"
+    mesh: Mesh | None = field(default=None, repr=False)
+    """For a call outside the blocks, whose rows are shared among devices."""
 
     def __post_init__(self) -> None:
         for name, choices in (("precision", get_args(Precision)), ("kernels", get_args(Kernels))):
             if getattr(self, name) not in choices:
                 raise InputError(f"{name} must be {' or '.join(map(repr, choices))}, not {getattr(self, name)!r}")
+
+    @property
+    def cache_dtype(self) -> np.dtype:
+        return np.dtype(np.float32 if self.precision == "exact" else np.float16)
 
     def rounding(self, format: Format) -> Rounding:
         """What activations are rounded to before they meet weights of this type."""

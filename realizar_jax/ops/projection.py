@@ -18,7 +18,7 @@ from realizar_jax.ops.options import ACTIVATION_GROUP, EXACT_REFERENCE, Options,
 from realizar_jax.ops.projection_back import ProjectBack, project_back_unfused
 from realizar_jax.ops.settling import with_settled_derivative
 from realizar_jax.weights.lora import LoraArray
-from realizar_jax.weights.packed import PackedArray, Weight, as_float32, format_of, static, tied_to
+from realizar_jax.weights.packed import PackedArray, Weight, as_float32, fetched, format_of, static, tied_to
 from realizar_jax.weights.rearranged import RearrangedArray
 
 Matmul = Callable[[jax.Array, Weight, Options], jax.Array]
@@ -83,6 +83,7 @@ class Project:
         return replace(
             self,
             x=conform("x", self.x, (batch, tokens, inputs)),
+            weights=fetched(self.weights),
             biases=tuple(conform("a bias", bias, shape[-2:-1]) for bias, shape in biases),
             real=conform("mask", self.real, (batch, tokens), bool),
             norm=conform("a norm", self.norm, (inputs,)),

@@ -1,50 +1,64 @@
-"""From a tensor's file bytes to a weight on a device, in the layout that suits the device."""
+"""From a tensor's file bytes to a weight on a device or a mesh."""
 
 import contextlib
+import functools
 import mmap
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 
-from realizar_jax.weights.formats import FORMATS, BlockFormat, Format
-from realizar_jax.weights.packed import COLUMN_MULTIPLE, Weight, as_float32
-from realizar_jax.weights.panels import PanelArray, pack_panels
-from realizar_jax.weights.planes import PlaneArray, pack_planes
+from realizar_jax.model.placement import Where, first_device
+from realizar_jax.placement.layouts import packed_as, plain_outline
+from realizar_jax.placement.spill import Spill
+from realizar_jax.weights.host import HostWeight
+from realizar_jax.weights.packed import Weight, unwrapped
+from realizar_jax.weights.split import MODEL
+from realizar_jax.weights.split_array import SplitArray
 
 _SLAB_BYTES = 64 << 20
 _ALIGNMENT = 64
 
 
-def takes_panels(device: jax.Device) -> bool:
-    return device.platform == "cpu"
-
-
 class Uploader:
     """Use one for all of a model's tensors: on the CPU they share slabs, so that small ones get huge pages too."""
 
-    def __init__(self, device: jax.Device) -> None:
-        self._device = device
+    def __init__(self, where: Where) -> None:
+        self._where = where
         self._slab = np.empty(0, np.uint8)
 
     def put(self, type_name: str, shape: tuple[int, ...], raw: np.ndarray) -> Weight:
-        """Vectors become float32 and matrices, also stacked ones, keep their type. `raw` is copied."""
-        format = FORMATS[type_name]
-        if len(shape) == 1 and isinstance(format, BlockFormat):
-            return as_float32(self.put(type_name, (1, *shape), raw))[0]
-        on_cpu = takes_panels(self._device)
-        if isinstance(format, BlockFormat) and not on_cpu:
-            return self._planes(format, shape, raw)
-        if isinstance(format, BlockFormat) or (len(shape) > 1 and shape[-1] % COLUMN_MULTIPLE == 0 and on_cpu):
-            return self._panels(format, shape, raw)
-        values = raw.reshape(-1).view(format.dtype).reshape(shape)
-        return jax.device_put(values.astype(np.float32 if len(shape) == 1 else format.dtype), self._device)
+        """`raw` is copied."""
+        outline = plain_outline(type_name, shape, first_device(self._where).platform)
+        return self.whole(outline, HostWeight.from_bytes(type_name, shape, raw))
 
-    def _panels(self, format: Format, shape: tuple[int, ...], raw: np.ndarray) -> PanelArray:
-        panels = pack_panels(format, shape, raw, self._allocate_zeros)
-        return PanelArray(jax.device_put(panels, self._device, may_alias=True), format.name, shape)
+    def whole(self, outline: Any, weight: HostWeight) -> Weight:
+        data = packed_as(unwrapped(outline), weight, self._allocate_zeros)
+        if isinstance(self._where, jax.NamedSharding):  # `device_put` would compare it among the hosts.
+            return _filled(outline, jax.make_array_from_callback(data.shape, self._where, lambda _: data))
+        return _filled(outline, jax.device_put(data, self._where, may_alias=True))
 
-    def _planes(self, format: BlockFormat, shape: tuple[int, ...], raw: np.ndarray) -> PlaneArray:
-        return PlaneArray(jax.device_put(pack_planes(format, shape, raw), self._device), format.name, shape)
+    def in_parts(self, outline: SplitArray, read_part: Callable[[int], HostWeight]) -> Weight:
+        """Only the parts of this host's devices are read."""
+        assert isinstance(self._where, jax.NamedSharding)
+        (stacked,) = jax.tree.leaves(outline)
+        pack = functools.cache(lambda part: packed_as(outline.data, read_part(part), self._allocate_zeros))
+        sharding, height = self._where.update(spec=jax.P(MODEL)), stacked.shape[0] // outline.split.parts
+
+        def part_at(index: Any) -> np.ndarray:
+            return pack(index[0].start // height)
+
+        return _filled(outline, jax.make_array_from_callback(stacked.shape, sharding, part_at))
+
+    def streamed(self, outline: Any, weight: HostWeight, spill: Spill | None) -> Weight:
+        """In a CPU's `spill`, or else in pinned memory on the host."""
+        assert isinstance(self._where, jax.Device)
+        data = packed_as(unwrapped(outline), weight, functools.partial(np.zeros, dtype=np.uint8))
+        if spill:
+            return _filled(outline, jax.device_put(spill.keep(data), self._where, may_alias=True))
+        host = jax.sharding.make_single_device_sharding(self._where, memory_kind="pinned_host")
+        return _filled(outline, jax.device_put(data, host).block_until_ready())
 
     def _allocate_zeros(self, size: int) -> np.ndarray:
         if size > len(self._slab):
@@ -54,3 +68,7 @@ class Uploader:
             self._slab = np.frombuffer(memory, np.uint8)
         taken, self._slab = self._slab[:size], self._slab[size + -size % _ALIGNMENT :]
         return taken
+
+
+def _filled(outline: Any, data: jax.Array) -> Weight:
+    return jax.tree.map(lambda _: data, outline)

@@ -40,7 +40,7 @@ def setup_of(model: Model, cache_dtype: DTypeLike | None, name: str | None = Non
         f"{name or model.config.family} ({types}{', with an adapter' * adapted}{', edited' * bool(model.edits)})",
         model.options.precision,
         jnp.dtype(model.cache_dtype if cache_dtype is None else cache_dtype).name,
-        model.device.platform,
+        model.platform,
         model.kernels(cache_dtype=cache_dtype),
     )
 

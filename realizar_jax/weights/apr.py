@@ -6,25 +6,33 @@ from dataclasses import replace
 import numpy as np
 
 from realizar_jax.weights.formats import FORMATS
-from realizar_jax.weights.host import Columns, HostWeight
+from realizar_jax.weights.host import Columns, Form, HostWeight, stored_shape
 from realizar_jax.weights.unpack import unpack_rows
 
 
+def apr_form(type_name: str, shape: tuple[int, ...], nbytes: int) -> Form:
+    """Vectors, and matrices whose blocks run on from row to row, become float32."""
+    format = FORMATS["Q4_0" if type_name == "APR_Q4" else type_name]
+    rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
+    stored = columns + -columns % format.block
+    is_in_rows = type_name == "APR_Q8" or nbytes == rows * stored // format.block * format.block_bytes
+    if len(shape) < 2 or not is_in_rows or (type_name == "APR_Q4" and stored > columns):
+        return Form("F32")
+    return Form(format.name, None if stored == columns else Columns(run=columns, order=(0,)))
+
+
 def from_apr(type_name: str, shape: tuple[int, ...], raw: np.ndarray) -> HostWeight:
-    """No value changes. Vectors, and matrices whose blocks run on from row to row, become float32."""
+    """No value changes."""
     raw, rows, columns = raw.reshape(-1), math.prod(shape[:-1]), math.prod(shape[-1:])
-    is_flat = type_name == "APR_Q4" and columns % FORMATS["Q4_0"].block > 0
+    form = apr_form(type_name, shape, raw.size)
     if type_name == "APR_Q4":
         type_name, raw = "Q4_0", _q4_0_blocks(raw)
     elif type_name == "APR_Q8":
         raw = _blocks_with_the_scale(raw, rows, columns)
-    format = FORMATS[type_name]
-    stored = columns + -columns % format.block
-    if is_flat or len(shape) < 2 or raw.size != rows * stored // format.block * format.block_bytes:
+    if form.type != type_name or len(shape) < 2:
         values = unpack_rows(type_name, raw.reshape(1, -1))[0, : rows * columns]
         return HostWeight.from_values(values.reshape(shape))
-    weight = HostWeight.from_bytes(type_name, (*shape[:-1], stored), raw)
-    return weight if stored == columns else replace(weight, columns=Columns(run=columns, order=(0,)))
+    return replace(HostWeight.from_bytes(type_name, stored_shape(shape, type_name), raw), columns=form.columns)
 
 
 def _q4_0_blocks(raw: np.ndarray) -> np.ndarray:

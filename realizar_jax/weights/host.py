@@ -53,6 +53,11 @@ class Form(NamedTuple):
         return columns == self.columns or all(run % FORMATS[self.type].block == 0 for run in runs)
 
 
+def stored_shape(shape: tuple[int, ...], type: str) -> tuple[int, ...]:
+    """With each row filled up to whole blocks."""
+    return (*shape[:-1], shape[-1] + -shape[-1] % FORMATS[type].block)
+
+
 @dataclass(frozen=True, eq=False)
 class HostWeight:
     type: str

@@ -76,7 +76,7 @@ class PackedArray(ABC):
         """The bytes that a GGUF file holds for this matrix, as `uint8[rows, row_bytes]`."""
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(jax.jit(type(self).dequantize)(self), dtype, copy=copy)
+        return np.array(jax.jit(as_float32)(self), dtype, copy=copy)
 
     def __repr__(self) -> str:
         return f"PackedArray({self.type}{list(self.shape)}, layout={self.layout!r})"
@@ -103,7 +103,17 @@ def unwrapped(weight: Weight) -> Weight:
     return unwrapped(weight.data) if isinstance(weight, WrappedArray) else weight
 
 
+def is_on_the_host(array: Any) -> bool:
+    """As the streamed layers of an accelerator are."""
+    return jax.typeof(array).memory_space == jax.memory.Space.Host
+
+
+def fetched[Tree](tree: Tree) -> Tree:
+    return jax.tree.map(lambda x: jax.device_put(x, jax.memory.Space.Device) if is_on_the_host(x) else x, tree)
+
+
 def as_float32(weight: Weight) -> jax.Array:
+    weight = fetched(weight)
     return weight.dequantize() if isinstance(weight, PackedArray) else weight.astype(jnp.float32)
 
 

@@ -1,13 +1,13 @@
 """A packed matrix whose columns lie in another order than the model's, or among unused ones."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32
 
-from realizar_jax.weights.host import Columns
 from realizar_jax.weights.packed import WrappedArray, static
 
 
@@ -17,7 +17,8 @@ class RearrangedArray(WrappedArray):
     """`data` is the packed matrix as stored. Its blocks cannot be cut, so the activations move to meet it."""
 
     layout = "rearranged"
-    columns: Columns = static()
+    columns: Any = static()
+    """`Columns`, or for one device's part of a matrix, which is only multiplied by, a `Cover`."""
 
     def dequantize(self) -> Float32[Array, "outputs inputs"]:
         return self.columns.restored(self.data.dequantize())
@@ -29,5 +30,5 @@ class RearrangedArray(WrappedArray):
         return self.data.file_bytes()
 
     def arrange(self, x: Float32[Array, "batch tokens inputs"]) -> Float32[Array, "batch tokens stored"]:
-        unused = self.data.shape[-1] - self.shape[-1]
-        return jnp.pad(self.columns.stored(x), ((0, 0), (0, 0), (0, unused)))
+        stored = self.columns.stored(x)
+        return jnp.pad(stored, ((0, 0), (0, 0), (0, self.data.shape[-1] - stored.shape[-1])))

@@ -13,10 +13,10 @@ import realizar_jax as rj
 from realizar_jax.generation import drafts, driver
 from realizar_jax.generation.choosing import Reading, begin
 from realizar_jax.generation.loop import State, advance
-from realizar_jax.generation.pace import Pace
 from realizar_jax.generation.programs import Programs
 from realizar_jax.generation.request import make_request
 from realizar_jax.generation.steps import Last
+from realizar_jax.placement.pace import Pace
 from tests.generation.references import assert_greedy, assert_same, reference_greedy, reference_logprobs
 from tests.tiny_models import save_tiny
 

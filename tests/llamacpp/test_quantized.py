@@ -67,7 +67,7 @@ def test_the_command_answers_on_generated_kernels():
     assert "tokens/s" in done.stderr
     assert "reference" not in done.stderr
     model = rj.load(path)
-    for reported in (model.device.platform, *model.kernels().values()):
+    for reported in (model.platform, *model.kernels().values()):
         assert reported in done.stderr
 
 

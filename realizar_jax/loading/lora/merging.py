@@ -9,7 +9,8 @@ import numpy as np
 from realizar_jax.errors import InputError
 from realizar_jax.loading.lora.adapter import Adapter, check_adapter, untied_for
 from realizar_jax.loading.quantizing import retyped
-from realizar_jax.loading.weights import Weights, upload, weights_under_edits
+from realizar_jax.loading.uploading import with_uploaded
+from realizar_jax.loading.weights import Weights, weights_under_edits
 from realizar_jax.model.model import Model, check_model
 from realizar_jax.model.values import is_traced
 from realizar_jax.weights.host import Form, HostWeight
@@ -52,7 +53,7 @@ def merge(model: Model, adapter: Adapter, *, weights: str | None = None) -> Mode
         return weight
 
     rounded = retyped(Weights(model.config, lambda _: Form("F32"), exact), type_for)
-    merged = model.with_weights(upload(Weights(model.config, rounded.form, read), factors, model.device, "Merging"))
+    merged = with_uploaded(model, Weights(model.config, rounded.form, read), factors, "Merging")
     if 0 < squares["update"] * _MOST_ROUNDING**2 < squares["rounding"]:
         warnings.warn(
             f"rounding the merged matrices changes them by {(squares['rounding'] / squares['update']) ** 0.5:.0%} of "

@@ -15,6 +15,7 @@ from realizar_jax.ops.cpu.attention import HEAD_SIZES, attend_blocks
 from realizar_jax.ops.cpu.attention_back import attend_back_blocks
 from realizar_jax.ops.cpu.delta import STATE_SIZES, recur_by_token
 from realizar_jax.ops.cpu.library import instruction_set, register
+from realizar_jax.ops.cpu.pages import turn_pages  # noqa: F401
 from realizar_jax.ops.cpu.projection import project_panels
 from realizar_jax.ops.cpu.projection_back import project_back_panels
 from realizar_jax.ops.cpu.vocabulary import mass_ahead, weigh  # noqa: F401

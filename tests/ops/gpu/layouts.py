@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from realizar_jax.ops import backends, gpu
-from realizar_jax.placement import upload
+from realizar_jax.placement import layouts
 from realizar_jax.weights.formats import BlockFormat
 from realizar_jax.weights.planes import PlaneArray, pack_planes
 
@@ -30,7 +30,7 @@ def as_on_a_gpu():
     jax.clear_caches()
     with (
         mock.patch.dict(backends._MODULES, cpu=gpu.__name__),
-        mock.patch.object(upload, "takes_panels", lambda _: False),
+        mock.patch.object(layouts, "takes_panels", lambda _: False),
     ):
         yield
     jax.clear_caches()

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from realizar_jax.generation.rows import bucket
+from realizar_jax.model.values import bucket
 
 _LONG_PROMPT, _MANY_ROWS = 256, 8
-_SHORTEST_CACHE = 256
+SHORTEST_CACHE = 256
 _SMALL_CACHE = 4096  # In tokens over all rows. Below this, compiling costs more than spare room does.
 
 
@@ -22,7 +22,7 @@ class Pace:
     fixed: bool
     """Whether every call without a draft runs that many, whatever happens to the rows."""
     slots: int
-    """How many prompts of a list run at once."""
+    """How many prompts of a list run at once on a device, if they fit."""
     staged: int
     """How many prompts are read at once to refill slots."""
 
@@ -45,7 +45,7 @@ def pace_of(platform: str) -> Pace:
 
 def cache_length(needed: int, rows: int, context_length: int) -> int:
     """A power of two, and of four while that is small."""
-    length = bucket(needed, _SHORTEST_CACHE)
+    length = bucket(needed, SHORTEST_CACHE)
     if length.bit_length() % 2 == 0 and 2 * length * rows <= _SMALL_CACHE:
         length *= 2
     return min(length, context_length)

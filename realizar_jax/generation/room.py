@@ -1,0 +1,66 @@
+"""How many rows of a generation run at once, and in how long a cache, given the memory that there is."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+
+from realizar_jax import display
+from realizar_jax.errors import MemoryBudgetError
+from realizar_jax.model.model import Model
+from realizar_jax.model.placement import count_parts
+from realizar_jax.model.values import bucket
+from realizar_jax.placement.devices import free_bytes
+from realizar_jax.placement.footprint import Footprint
+from realizar_jax.placement.layouts import held_bytes
+from realizar_jax.placement.pace import pace_of
+from realizar_jax.placement.planning import SHARE_OF_FREE
+
+
+@dataclass(frozen=True)
+class Room:
+    """On each device, for caches and scratch."""
+
+    footprint: Footprint
+    size: int
+    budget: int | None
+
+    @classmethod
+    def beside(cls, model: Model, cache_dtype: jnp.dtype) -> "Room":
+        mesh, budget = model.mesh, model.placement.memory_budget
+        footprint = Footprint(model.config, model.platform, cache_dtype, mesh)
+        if budget is None:
+            return cls(footprint, int(SHARE_OF_FREE * free_bytes(model.device)), None)
+        held = held_bytes(model.weights, model.platform)(model.placement.streamed)
+        return cls(footprint, budget - footprint.runtime - held, budget)
+
+    @property
+    def _groups(self) -> int:
+        mesh = self.footprint.mesh
+        return mesh.size // count_parts(mesh) if mesh else 1
+
+    def staged(self, slots: int) -> int:
+        """How many prompts are read at once to refill that many slots."""
+        return min(slots, max(pace_of(self.footprint.platform).staged, self._groups))
+
+    def slots(self, rows: int, needed: int) -> int:
+        """The usual number for rows of `needed` tokens, halved until they fit."""
+        slots = min(rows, pace_of(self.footprint.platform).slots * self._groups)
+        while slots > 1 and self._taken(rows, slots, self.footprint.length_for(needed, slots, 0)) > self.size:
+            slots = self._groups * bucket(-(-slots // self._groups), 1) // 2 if slots > self._groups else slots // 2
+        return slots
+
+    def length(self, rows: int, slots: int, needed: int) -> int:
+        spare = self._taken(rows, slots, usual := self.footprint.length_for(needed, slots, self.size))
+        return usual if spare <= self.size else self.footprint.length_for(needed, slots, 0)
+
+    def check(self, rows: int, slots: int, length: int) -> None:
+        """Only a budget that the user has set is a limit. Free memory comes and goes."""
+        if self.budget is not None and (over := self._taken(rows, slots, length) - self.size) > 0:
+            raise MemoryBudgetError(
+                f"{slots} x {length} tokens need {display.size(self.budget + over)} with the model, and its memory "
+                f"budget is {display.size(self.budget)}: load it with room_for=({slots}, {length})"
+            )
+
+    def _taken(self, rows: int, slots: int, length: int) -> int:
+        refilling = self.footprint.cache(self.staged(slots), length) if 1 < slots < rows else 0
+        return self.footprint.working(slots, length) + refilling

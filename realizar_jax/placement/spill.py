@@ -1,0 +1,54 @@
+"""Where a CPU's streamed layers lie: a mapped file with no name, in the layout that the kernels read."""
+
+import contextlib
+import mmap
+import tempfile
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from realizar_jax.display import size
+from realizar_jax.errors import FileError
+from realizar_jax.ops.cache_folder import cache_folder
+from realizar_jax.ops.pages import allow_release
+
+
+def _in_pages(nbytes: int) -> int:
+    return nbytes + -nbytes % mmap.PAGESIZE
+
+
+class Spill:
+    """For arrays of these sizes. The disk is free again once none of them is held, or the process ends."""
+
+    def __init__(self, sizes: Iterable[int]) -> None:
+        self._size, self._used = sum(map(_in_pages, sizes)), 0
+        with self._writing():
+            cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
+            self._file.truncate(self._size)
+            self._mapped = mmap.mmap(self._file.fileno(), self._size, access=mmap.ACCESS_READ)
+        allow_release(self._mapped)
+
+    def keep(self, array: np.ndarray) -> np.ndarray:
+        """Written and not stored through the mapping, where a full disk would kill the process."""
+        start, self._used = self._used, self._used + _in_pages(array.nbytes)
+        with self._writing():
+            self._file.seek(start)
+            self._file.write(np.ascontiguousarray(array).view(np.uint8).data)
+            self._file.flush()
+        return np.frombuffer(self._mapped, array.dtype, array.size, start).reshape(array.shape)
+
+    def close(self) -> None:
+        """The arrays stay valid."""
+        with contextlib.suppress(OSError):  # A write that failed has been reported.
+            self._file.close()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise FileError(
+                f"the streamed layers need {size(self._size)} in {cache_folder()}: {error.strerror}. "
+                "REALIZAR_CACHE names another folder"
+            ) from error
