@@ -16,9 +16,9 @@ from realizar_jax.generation.request import make_request
 from realizar_jax.generation.steps import Last
 from realizar_jax.loading.synthetic import random_weights
 from realizar_jax.loading.uploading import outlines
-from realizar_jax.model.cache import shardings
 from realizar_jax.model.placement import Placement, Where, count_parts, first_device, mesh_at
 from realizar_jax.ops import Options
+from realizar_jax.ops.mesh import shardings
 from realizar_jax.placement.layouts import layer_of
 from realizar_jax.placement.pace import pace_of
 from realizar_jax.weights.split_array import SplitArray

@@ -1,10 +1,12 @@
 """How a row takes its next token, and when it ends."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float32, Int32
 
 from realizar_jax.generation.penalties import Logits, Past, held_tokens, penalised, processed
@@ -17,6 +19,7 @@ from realizar_jax.model.capture import Captures
 from realizar_jax.model.config import Config
 from realizar_jax.model.model import Model
 from realizar_jax.model.values import where_rows
+from realizar_jax.ops.mesh import by_rows
 from realizar_jax.ops.options import Options
 from realizar_jax.ops.vocabulary import weigh
 from realizar_jax.weights.packed import static
@@ -39,6 +42,11 @@ class Rules:
     top: int = static()
     """How many alternatives are reported."""
     options: Options = static()
+    mesh: Mesh | None = static()
+
+    def choose(self, logits: Logits, counters: jax.Array, wanted: jax.Array) -> jax.Array:
+        draw = self.draw and replace(self.draw, sampler=replace(self.draw.sampler, processor=None))
+        return by_rows(functools.partial(choose, options=self.options), self.mesh, logits, draw, counters, wanted)
 
     def of_rows(self, rows: Any) -> Self:
         def is_shared(node: Any) -> bool:
@@ -121,7 +129,12 @@ def extend(
     rows: Rows, logits: Logits, captured: dict[str, Any], position: jax.Array, active: jax.Array, rules: Rules
 ) -> tuple[Rows, Choices]:
     """Give each active row its next token. Draws are keyed by position, so they do not depend on how work is cut."""
-    preferred, own, past = logits, weigh(logits, rules.options), rows.past
+
+    def survey(logits: Logits) -> Any:
+        none = logits[:, :0], jnp.zeros((len(logits), 0), jnp.int32)
+        return weigh(logits, rules.options), jax.lax.top_k(logits, rules.top) if rules.top else none
+
+    (own, (top_logits, top_tokens)), preferred, past = by_rows(survey, rules.mesh, logits), logits, rows.past
     sound = active & (own.best >= 0) & jnp.isfinite(own.least - own.largest)
     if rules.draw is not None and past is not None:
         sampler, step = rules.draw.sampler, Step(rows.token, rows.lengths, rules.row)
@@ -133,10 +146,9 @@ def extend(
     if preferred is logits:
         token, chosen = jnp.where(sound, own.best, -1), own.largest
     else:
-        token = choose(preferred, rules.draw, position, sound, rules.options)
+        token = rules.choose(preferred, position, sound)
         chosen = logits[jnp.arange(len(token)), token]
 
-    top_logits, top_tokens = jax.lax.top_k(logits, rules.top) if rules.top else (logits[:, :0], token[:, None][:, :0])
     logprobs = jnp.hstack([chosen[:, None], top_logits]) - own.largest[:, None] - jnp.log(own.total)[:, None]
     choice = (token, jnp.where(token >= 0, logprobs[:, 0], jnp.nan), top_tokens, logprobs[:, 1:])
 

@@ -11,7 +11,6 @@ from realizar_jax.errors import InputError
 from realizar_jax.generation.choosing import Rows, Rules
 from realizar_jax.generation.penalties import penalised
 from realizar_jax.generation.rows import any_row
-from realizar_jax.generation.sampling import choose
 from realizar_jax.generation.steps import Last, decode_step, logits_of, read_chunk
 from realizar_jax.model.cache import Cache, init_cache
 from realizar_jax.model.model import Model
@@ -173,7 +172,7 @@ def _by_model(
             width = rows.past.prompted.shape[1]
             logits = jnp.pad(logits[:, :width], ((0, 0), (0, max(0, width - vocab_size))), constant_values=-jnp.inf)
             logits = penalised(logits, rules.draw.sampler, rows.past)
-        return choose(logits, rules.draw, end + index, active, rules.options)
+        return rules.choose(logits, end + index, active)
 
     def goes_on(state: Any) -> jax.Array:
         index, guesses, _ = state

@@ -21,11 +21,12 @@ from realizar_jax.generation.request import Request, make_request, new_cache
 from realizar_jax.generation.results import Generation
 from realizar_jax.generation.sampler import Sampler
 from realizar_jax.generation.steps import Last, for_prompts, read_prompts
-from realizar_jax.model.cache import Cache, DroppedCache, laid_out
+from realizar_jax.model.cache import Cache, DroppedCache
 from realizar_jax.model.capture import Wanted
 from realizar_jax.model.editing import Edits
 from realizar_jax.model.model import Model, check_model
 from realizar_jax.model.values import is_traced, select_rows, under_jit
+from realizar_jax.ops.mesh import laid_out
 from realizar_jax.placement.pace import pace_of
 
 

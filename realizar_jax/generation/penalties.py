@@ -5,10 +5,12 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float32, Int32
 
 from realizar_jax.errors import InputError
 from realizar_jax.generation.sampler import Sampler, Step
+from realizar_jax.ops.mesh import row_axis, whole_specs
 
 type Logits = Float32[Array, "batch vocab"]
 
@@ -27,6 +29,10 @@ class Past:
         start = sampler.processor and sampler.processor.state
         state = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(prompted), *jnp.shape(leaf))), start)
         return cls(prompted, jnp.zeros(prompted.shape, jnp.int32), state)
+
+    def specs(self, mesh: Mesh) -> Self:
+        rows = jax.P(row_axis(mesh, self.generated.shape[0]))
+        return replace(whole_specs(self), prompted=rows, generated=rows)
 
     def with_tokens(self, tokens: Int32[Array, " batch"]) -> Self:
         return replace(self, generated=add_at(self.generated, tokens[:, None], 1))

@@ -10,10 +10,10 @@ from typing import Any
 
 import jax
 
-from realizar_jax.model.cache import laid_out
 from realizar_jax.model.model import Model
 from realizar_jax.model.placement import Where, first_device
 from realizar_jax.model.values import signature
+from realizar_jax.ops.mesh import laid_out
 from realizar_jax.weights.packed import is_on_the_host
 
 _UNSPLIT: Any = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}

@@ -89,7 +89,8 @@ def make_request(
         row=np.arange(rows, dtype=np.int32),
         captures=as_recorded(capture),
         top=as_count("top_logprobs", top_logprobs, 0, config.vocab_size),
-        options=replace(model.options, mesh=model.mesh),
+        options=model.options,
+        mesh=model.mesh,
     )
     if slots is not None and cache is not None and as_count("slots", slots) < rows:
         raise InputError(f"a cache that is passed in runs all its {rows} rows at once, and not in {slots} slots")

@@ -66,17 +66,22 @@ def _upload(weights: Weights, names: Iterable[str], where: Where, how: Placement
     platform, uploader, uploaded = first_device(where).platform, Uploader(where), {}
     wanted = outlines(weights, platform, count_parts(how.mesh), names)
     sizes = {name: math.prod(each.shape) for name, each in wanted.items()}
-    streamed = {name for name, each in wanted.items() if len(each.shape) > 1 and layer_of(name) in how.streamed}
+    streamed = {
+        name: outline_bytes(each)
+        for name, each in wanted.items()
+        if len(each.shape) > 1 and layer_of(name) in how.streamed
+    }
     with contextlib.ExitStack() as stack:
         spill, advance = None, stack.enter_context(progress(title, sum(sizes.values())))
         if streamed and platform == "cpu":
-            spill = stack.enter_context(contextlib.closing(Spill(outline_bytes(wanted[name]) for name in streamed)))
+            spill = stack.enter_context(contextlib.closing(Spill(streamed)))
         # A weight is held twice while it is copied, so the largest go first, while memory is still empty.
         for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
             if isinstance(target := wanted[name], SplitArray):
                 uploaded[name] = uploader.in_parts(target, _part_reader(weights, name, target, where))
             elif name in streamed:
-                uploaded[name] = uploader.streamed(target, _in_order(weights.read(name)), spill)
+                keep = functools.partial(spill.keep, name) if spill else None
+                uploaded[name] = uploader.streamed(target, _in_order(weights.read(name)), keep)
             else:
                 uploaded[name] = uploader.whole(target, _in_order(weights.read(name)))
             advance(sizes[name])

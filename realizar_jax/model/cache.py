@@ -29,6 +29,7 @@ from realizar_jax.model.rope import LongRope
 from realizar_jax.model.splits import Heads
 from realizar_jax.model.values import as_array, as_count, is_traced, select_rows, where_rows
 from realizar_jax.ops import Options, storage
+from realizar_jax.ops.mesh import laid_out, whole_specs
 from realizar_jax.weights.packed import static
 
 ENDLESS = 2**31 - 2**25
@@ -189,6 +190,9 @@ class Cache:
         ids = self.tokens.at[places].set(-1 if tokens is None else tokens.astype(jnp.int32), mode="drop")
         return replace(self, layers=tuple(layers), position=position, tokens=ids, peak=jnp.maximum(self.peak, position))
 
+    def specs(self, mesh: Mesh) -> Self:
+        return replace(whole_specs(self), layers=tuple(layer_specs(layer, mesh) for layer in self.layers))
+
     def __repr__(self) -> str:
         room = f"room for {self.length} tokens" if self.window is None else f"a ring with a window of {self.window}"
         return f"Cache({len(self.layers)} layers, {room}, at {self.position})"
@@ -248,22 +252,6 @@ def empty_cache(model: Model, batch: int, layout: CacheLayout, dtype: jnp.dtype)
 def heads_of(model: Model) -> Heads | None:
     parts = count_parts(model.mesh)
     return None if parts == 1 else Heads.of(model.config, parts)
-
-
-def shardings(tree: Any, mesh: Mesh) -> Any:
-    """The layers of any cache in it are split. Every device, and so every host, has the whole of all else."""
-
-    def specs(node: Any) -> Any:
-        whole = jax.tree.map(lambda _: jax.P(), node)
-        is_cache = isinstance(node, Cache)
-        return replace(whole, layers=tuple(layer_specs(layer, mesh) for layer in node.layers)) if is_cache else whole
-
-    found = jax.tree.map(specs, tree, is_leaf=lambda node: isinstance(node, Cache))
-    return jax.tree.map(functools.partial(jax.NamedSharding, mesh), found)
-
-
-def laid_out[Tree](tree: Tree, mesh: Mesh | None) -> Tree:
-    return tree if mesh is None else jax.lax.with_sharding_constraint(tree, shardings(tree, mesh))
 
 
 def reach_for(config: Config, needed: Any) -> Any:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Float32
 
 from realizar_jax.errors import InputError
 from realizar_jax.model import blocks, inputs
-from realizar_jax.model.cache import Cache, check_cache, empty_cache, laid_out
+from realizar_jax.model.cache import Cache, check_cache, empty_cache
 from realizar_jax.model.capture import Captures, Wanted, as_captures, by_site, in_order
 from realizar_jax.model.editing import Edits
 from realizar_jax.model.model import Model, check_model
@@ -21,7 +21,7 @@ from realizar_jax.model.remat import rematerialised
 from realizar_jax.model.streaming import LayersInTurn
 from realizar_jax.model.taps import Plan, Taps, plans
 from realizar_jax.model.values import as_array, is_traced, select_tokens
-from realizar_jax.ops.mesh import row_groups
+from realizar_jax.ops.mesh import laid_out, row_groups
 from realizar_jax.ops.rowwise import one_number_each
 
 Logits = Literal["all", "last", "none"]

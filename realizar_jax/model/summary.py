@@ -32,12 +32,7 @@ def model_html(config: Config, options: Options, weights: Mapping[str, Weight], 
         groups[re.sub(r"\.\d+\.", ".*.", row["weight"])].append(row)
     total, heads = _sizes(rows), f"{config.heads} of {config.head_size}, sharing {config.kv_heads}"
     fields = {"layers": config.layers, "width": config.width, "heads": heads, "vocabulary": config.vocab_size}
-    shown = (
-        fields
-        | total
-        | {"precision": options.precision, "kernels": options.kernels}
-        | {f"edit {n}": edit for n, edit in enumerate(edits, 1)}
-    )
+    shown = fields | total | dataclasses.asdict(options) | {f"edit {n}": edit for n, edit in enumerate(edits, 1)}
     kinds = [
         {"weight": name, "types": _types(group), "shape": list(group[0]["shape"]), **_sizes(group)}
         for name, group in groups.items()

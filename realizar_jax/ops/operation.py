@@ -13,7 +13,6 @@ from jax.typing import DTypeLike
 
 from realizar_jax.errors import InputError, UnsupportedError
 from realizar_jax.ops.backends import PLATFORMS, backend
-from realizar_jax.ops.mesh import on_each_device, row_axis
 from realizar_jax.ops.options import Options
 from realizar_jax.weights.packed import PackedArray
 
@@ -120,19 +119,7 @@ class Operation[CallT: Call]:
         has_work = all(leaf.size for leaf in leaves)
         if call.mapped_axes and not (kernels and has_work and kernels.takes_mapped_axes(call)):
             return self._folded(call)
-        if not (has_work and hasattr(kernels, self._name)):
-            return self._definition(call)
-        return self._by_rows(call) if call.options.mesh else getattr(kernels, self._name)(call)
-
-    def _by_rows(self, call: Any) -> Arrays:
-        """XLA cannot share out a kernel's work, and would give every device all the rows."""
-        leaves, tree = jax.tree.flatten(replace(call, options=replace(call.options, mesh=None)))
-        rows = _leaves_of(tree, "row_fields")
-        own = jax.P(row_axis(call.options.mesh, len(leaves[min(rows)])))
-        specs = tuple(own if index in rows else jax.P() for index in range(len(leaves)))
-        return on_each_device(functools.partial(self._primitive.bind, tree=tree), call.options.mesh, specs, own)(
-            *leaves
-        )
+        return getattr(kernels, self._name, self._definition)(call) if has_work else self._definition(call)
 
     def _folded(self, call: Any) -> Arrays:
         """With the cache's mapped axes merged into its rows, and back again."""

@@ -1,10 +1,9 @@
 """How operations are computed, and how each precision rounds."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, get_args
 
 import numpy as np
-from jax.sharding import Mesh
 
 from realizar_jax.errors import InputError
 from realizar_jax.weights.formats import BlockFormat, Format
@@ -21,8 +20,6 @@ ACTIVATION_GROUP = 32
 class Options:
     precision: Precision = "fast"
     kernels: Kernels = "auto"
-    mesh: Mesh | None = field(default=None, repr=False)
-    """For a call outside the blocks, whose rows are shared among devices."""
 
     def __post_init__(self) -> None:
         for name, choices in (("precision", get_args(Precision)), ("kernels", get_args(Kernels))):

@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 
-from realizar_jax.model.cache import Cache, shardings
+from realizar_jax.model.cache import Cache
 from realizar_jax.model.cache_layers import LayerCache, Recurrent
 from realizar_jax.model.placement import Where, count_parts, mesh_at
 from realizar_jax.model.splits import Heads
+from realizar_jax.ops.mesh import shardings
 from realizar_jax.weights.split_array import on_every_host
 
 

@@ -1,9 +1,10 @@
 """Where a CPU's streamed layers lie: a mapped file with no name, in the layout that the kernels read."""
 
 import contextlib
+import itertools
 import mmap
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -18,10 +19,11 @@ def _in_pages(nbytes: int) -> int:
 
 
 class Spill:
-    """For arrays of these sizes. The disk is free again once none of them is held, or the process ends."""
+    """For arrays of these sizes, in this order. The disk is free again once none is held, or the process ends."""
 
-    def __init__(self, sizes: Iterable[int]) -> None:
-        self._size, self._used = sum(map(_in_pages, sizes)), 0
+    def __init__(self, sizes: Mapping[str, int]) -> None:
+        *starts, self._size = itertools.accumulate(map(_in_pages, sizes.values()), initial=0)
+        self._starts = dict(zip(sizes, starts, strict=True))
         with self._writing():
             cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
@@ -29,9 +31,9 @@ class Spill:
             self._mapped = mmap.mmap(self._file.fileno(), self._size, access=mmap.ACCESS_READ)
         allow_release(self._mapped)
 
-    def keep(self, array: np.ndarray) -> np.ndarray:
+    def keep(self, name: str, array: np.ndarray) -> np.ndarray:
         """Written and not stored through the mapping, where a full disk would kill the process."""
-        start, self._used = self._used, self._used + _in_pages(array.nbytes)
+        start = self._starts[name]
         with self._writing():
             self._file.seek(start)
             self._file.write(np.ascontiguousarray(array).view(np.uint8).data)

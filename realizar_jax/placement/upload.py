@@ -11,7 +11,6 @@ import numpy as np
 
 from realizar_jax.model.placement import Where, first_device
 from realizar_jax.placement.layouts import packed_as, plain_outline
-from realizar_jax.placement.spill import Spill
 from realizar_jax.weights.host import HostWeight
 from realizar_jax.weights.packed import Weight, unwrapped
 from realizar_jax.weights.split import MODEL
@@ -51,12 +50,12 @@ class Uploader:
 
         return _filled(outline, jax.make_array_from_callback(stacked.shape, sharding, part_at))
 
-    def streamed(self, outline: Any, weight: HostWeight, spill: Spill | None) -> Weight:
+    def streamed(self, outline: Any, weight: HostWeight, spill: Callable[[np.ndarray], np.ndarray] | None) -> Weight:
         """In a CPU's `spill`, or else in pinned memory on the host."""
         assert isinstance(self._where, jax.Device)
         data = packed_as(unwrapped(outline), weight, functools.partial(np.zeros, dtype=np.uint8))
         if spill:
-            return _filled(outline, jax.device_put(spill.keep(data), self._where, may_alias=True))
+            return _filled(outline, jax.device_put(spill(data), self._where, may_alias=True))
         host = jax.sharding.make_single_device_sharding(self._where, memory_kind="pinned_host")
         return _filled(outline, jax.device_put(data, host).block_until_ready())
 

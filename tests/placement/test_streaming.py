@@ -38,6 +38,7 @@ def mapped_bytes(model):
     for start, end, resident in re.findall(r"(?ms)^(\w+)-(\w+) .*?^Rss: +(\d+)", Path("/proc/self/smaps").read_text()):
         if int(start, 16) <= address < int(end, 16):
             return 1024 * int(resident)
+    raise AssertionError("the weight is in no mapping")
 
 
 def assert_same(found, expected):

@@ -14,6 +14,7 @@ from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.pages import MAPPED, TurnPages
 
 _READ_AHEAD_BYTES = 1 << 17  # Linux may drop the rest of a longer request.
+_MAPPED_AROUND = 1 << 21  # A fault also maps the pages near it.
 _SYMBOL = "realizar_mapped_files"
 llvm.add_symbol(_SYMBOL, ctypes.addressof(MAPPED))
 
@@ -31,16 +32,17 @@ def write_turn(module: ir.Module, name: str, isa: object, done: tuple[int, ...],
     code = Handler(module, name)
     mapped = code.address_of(ir.GlobalVariable(module, I8, _SYMBOL))
 
-    def advise(size: int, advice: int, step: int) -> None:
-        start = Value(code, code.builder.ptrtoint(code.next_argument().data.raw, I64))
+    def advise(size: int, advice: int, step: int, margin: int = 0) -> None:
+        array = Value(code, code.builder.ptrtoint(code.next_argument().data.raw, I64))
         with code.loop(ctypes.sizeof(MAPPED), step=16) as offset:
             first, end = ((mapped + offset + field).load(I64) for field in (0, 8))
-            with code.when((start >= first) & (start + size <= end)), code.loop(size, step=step) as at:
-                code.call("madvise", I32, start + at, (code.value(size) - at).minimum(step), code.value(advice, I32))
+            start, stop = (array - margin).maximum(first), (array + size + margin).minimum(end)
+            with code.when((array >= first) & (array < end)), code.loop(stop, start=start, step=step) as at:
+                code.call("madvise", I32, at, (stop - at).minimum(step), code.value(advice, I32))
 
     code.next_argument()
     for size in done:
-        advise(size, mmap.MADV_DONTNEED, size)
+        advise(size, mmap.MADV_DONTNEED, size + 2 * _MAPPED_AROUND, _MAPPED_AROUND)
     for size in coming:
         advise(size, mmap.MADV_WILLNEED, _READ_AHEAD_BYTES)
     code.succeed()
