@@ -19,27 +19,21 @@ from realizar_jax.loading.uploading import outlines
 from realizar_jax.model.placement import Placement, Where, count_parts, first_device, mesh_at
 from realizar_jax.ops import Options
 from realizar_jax.ops.mesh import shardings
-from realizar_jax.placement.layouts import layer_of
 from realizar_jax.placement.pace import pace_of
 from realizar_jax.weights.split_array import SplitArray
 
 
-def outlined_model(config: rj.Config, weights: str, where: Where, streamed: tuple[int, ...] = ()) -> rj.Model:
+def outlined_model(config: rj.Config, weights: str, where: Where) -> rj.Model:
     mesh = mesh_at(where)
 
-    def placed(name: str, weight: Any) -> Any:
-        if mesh:
-            sharding = jax.NamedSharding(mesh, jax.P("model") if isinstance(weight, SplitArray) else jax.P())
-        else:
-            on_the_host = layer_of(name) in streamed and len(weight.shape) > 1
-            sharding = jax.sharding.make_single_device_sharding(
-                where, memory_kind="pinned_host" if on_the_host else None
-            )
+    def placed(weight: Any) -> Any:
+        spec = jax.P("model") if isinstance(weight, SplitArray) else jax.P()
+        sharding = jax.NamedSharding(mesh, spec) if mesh else jax.sharding.make_single_device_sharding(where)
         return jax.tree.map(lambda leaf: leaf.update(sharding=sharding), weight)
 
     named = outlines(random_weights(config, weights), first_device(where).platform, count_parts(mesh))
-    model = rj.Model.from_weights(config, {name: placed(name, weight) for name, weight in named.items()}, Options())
-    return replace(model, placement=Placement(mesh, streamed))
+    model = rj.Model.from_weights(config, {name: placed(weight) for name, weight in named.items()}, Options())
+    return replace(model, placement=Placement(mesh))
 
 
 def compiled_steps(

@@ -15,7 +15,7 @@ from realizar_jax.formats.ggml_types import GGML_IDS
 from realizar_jax.weights.formats import FORMATS
 
 USUAL_GROUPS = ("prefill", "decode", "depth", "batch", "lookup", "loops", "exact", "start", "unseen")
-OTHER_GROUPS = ("memory", "prompts", "empty-cache", "families", "studies", "training")
+OTHER_GROUPS = ("memory", "prompts", "empty-cache", "families", "studies", "training", "streaming")
 TYPES = [name for name in FORMATS if name in GGML_IDS]
 
 
@@ -226,10 +226,28 @@ def others() -> Iterator[Row]:
         yield row("training", f"Peak memory of a {title}", side, peft, effort=Effort(1, 3), measure=Measure.PEAK)
 
 
+def streaming() -> Iterator[Row]:
+    model = shape("llama-2-7b")
+    for title, work, arguments, target, effort, measure in (
+        ("Prefill of 512", "prefill", {"tokens": 512}, Target(0.7), USUAL, Measure.RATE),
+        ("Decode", "decode", {"tokens": 16}, NO_TARGET, Effort(5), Measure.RATE),
+        (
+            "Peak memory for 128 tokens after 512",
+            "answer",
+            {"prompt": 512, "tokens": 128},
+            NO_TARGET,
+            ONCE,
+            Measure.PEAK,
+        ),
+    ):
+        side, resident = ours(model, work, **arguments, memory_budget=1.5e9), ours(model, work, "resident", **arguments)
+        yield Row("streaming", f"{title}, within 1.5 GB", side, [resident], target, effort, measure)
+
+
 def all_rows(seed: int) -> list[Row]:
     return [
         *targets(),
         *(replace(row, table=Table.TYPES) for row in types()),
         *(replace(row, table=Table.UNSEEN, group="unseen") for row in unseen(seed)),
-        *(replace(row, table=Table.OTHER) for row in others()),
+        *(replace(row, table=Table.OTHER) for row in (*others(), *streaming())),
     ]

@@ -30,21 +30,23 @@ def _cache_of(model: rj.Model, ids: list[int], room: int) -> rj.Cache:
     return rj.prefill(model, [ids], rj.init_cache(model, 1, room))[1]
 
 
-def prefill(call: Call, tokens: int) -> Meter:
-    model = _load(call.path)
+def prefill(call: Call, tokens: int, **loading: Any) -> Meter:
+    model = _load(call.path, **loading)
     ids = _ids(model, 1, tokens)
     return on_the_clock(lambda: _generate(model, ids, 1), tokens)
 
 
-def decode(call: Call, tokens: int, sequences: int = 1, depth: int = 0, precision: str | None = None) -> Meter:
+def decode(
+    call: Call, tokens: int, sequences: int = 1, depth: int = 0, precision: str | None = None, **loading: Any
+) -> Meter:
     """From prompts of one token, so each new token is one pass. The copy that `generate` makes of a cache counts."""
-    model = _load(call.path).with_options(precision=precision)
+    model = _load(call.path, **loading).with_options(precision=precision)
     cache = _cache_of(model, _ids(model, 1, depth)[0], depth + tokens + 1) if depth else None
     return on_the_clock(functools.partial(_generate, model, _ids(model, sequences, 1), tokens, cache=cache))
 
 
-def answer(call: Call, prompt: int, tokens: int) -> Meter:
-    model = _load(call.path)
+def answer(call: Call, prompt: int, tokens: int, **loading: Any) -> Meter:
+    model = _load(call.path, **loading)
     return on_the_clock(functools.partial(_generate, model, _ids(model, 1, prompt), tokens))
 
 

@@ -12,12 +12,12 @@ from typing import Any
 
 import jax
 
-from benchmarks.gpu_check import parity, peer, speed
+from benchmarks.gpu_check import parity, peer, placement, speed
 from benchmarks.gpu_check.sizes import FULL, TOY, Sizes
 from realizar_jax import RealizarError
 from realizar_jax.placement.devices import describe_device, resolve_device
 
-PARTS = ("parity", "bandwidth", "generation", "transformers", "kernels")
+PARTS = ("parity", "bandwidth", "generation", "transformers", "kernels", "placement")
 
 
 def results(device: jax.Device, sizes: Sizes, parts: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -34,6 +34,7 @@ def results(device: jax.Device, sizes: Sizes, parts: Sequence[str]) -> Iterator[
         "generation": generation,
         "transformers": transformers,
         "kernels": speed.kernels(device, sizes),
+        "placement": placement.check(device, sizes),
     }
     yield from ((part, row) for part, rows in timed.items() if part in parts for row in rows)
 

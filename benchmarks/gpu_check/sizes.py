@@ -46,6 +46,7 @@ class Sizes:
     compared: tuple[Run, ...]
     """transformers runs these too."""
     others: tuple[Run, ...]
+    streamed: Run
     new_tokens: int
     repeats: int
 
@@ -69,6 +70,7 @@ FULL = Sizes(
         Run("qwen2.5-1.5b", "Q4_K_M", sampled=True),
         Run("qwen3.5-4b", "Q4_K_M"),
     ),
+    streamed=Run("llama-2-7b", "Q4_0", prompt=2048),
     new_tokens=129,
     repeats=5,
 )
@@ -82,6 +84,7 @@ TOY = Sizes(
     streamed_bytes=1 << 17,
     compared=(Run("tiny", "Q8_0", 2, 8),),
     others=(Run("tiny", "Q8_0", 2, 8, sampled=True),),
+    streamed=Run("tiny", "Q8_0", prompt=32),
     new_tokens=4,
     repeats=1,
 )

@@ -63,13 +63,12 @@ class Programs:
         """Waits for the result, so that the device is idle if the clock stops next, and Ctrl-C finds no queue."""
         return jax.block_until_ready(with_jit(self.compile(function, *args, **static), *args))
 
-    def _outline(self, leaf: Any) -> jax.ShapeDtypeStruct:
+    def _outline(self, leaf: Any) -> Any:
+        if is_on_the_host(leaf):  # JAX would trace its outline as if it were on the device.
+            return leaf
         where = self._device
-        if isinstance(where, jax.Device):
-            where = jax.sharding.make_single_device_sharding(
-                where, memory_kind="pinned_host" if is_on_the_host(leaf) else None
-            )
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=_split_of(leaf) or where)
+        whole = jax.sharding.make_single_device_sharding(where) if isinstance(where, jax.Device) else where
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=_split_of(leaf) or whole)
 
 
 def _split_of(leaf: Any) -> jax.NamedSharding | None:

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import importlib.util
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from realizar_jax.ops.mesh import row_groups
 from realizar_jax.placement.layouts import outline_bytes
 from realizar_jax.placement.pace import SHORTEST_CACHE, cache_length, pace_of
 
-_RUNTIME_BYTES, _RUNTIME_BYTES_A_LAYER = 400e6, 2e6
+_RUNTIME_BYTES, _CUDA_PLUGIN_BYTES = 380_000_000, 350_000_000
 
 
 @dataclass(frozen=True)
@@ -29,22 +30,28 @@ class Footprint:
     @property
     def runtime(self) -> int:
         """Python, JAX and what compiling leaves behind. They take none of an accelerator's memory."""
-        on_the_host = _RUNTIME_BYTES + _RUNTIME_BYTES_A_LAYER * self.config.layers
-        return int(on_the_host * (self.platform == "cpu")) // (self.mesh.size if self.mesh else 1)
+        if self.platform != "cpu":
+            return 0
+        return (_RUNTIME_BYTES + _CUDA_PLUGIN_BYTES * _has_plugin()) // (self.mesh.size if self.mesh else 1)
 
     def cache(self, rows: int, length: int) -> int:
         return rows // row_groups(self.mesh, rows) * _row_bytes(self, length) + 4 * rows * length
 
     def scratch(self, rows: int, length: int) -> int:
-        """The activations of the largest piece of a prompt, and the logits."""
+        """For the largest piece of a prompt, or for a draw. The factors follow what XLA has compiled."""
         config, parts, own_rows = self.config, count_parts(self.mesh), rows // row_groups(self.mesh, rows)
         tokens = own_rows * pace_of(self.platform).chunk(rows, length)
-        routed = config.active_experts * (config.expert_width + 2 * config.width)
-        widest = max(config.ffn_width // parts, routed, config.delta_channels // parts)
-        numbers = tokens * (3 * config.width + 2 * widest) + 3 * rows * config.vocab_size
-        if self.platform != "cpu":
-            numbers += tokens * widest + min(WEIGHTS_AT_ONCE, config.width * widest)
-        return 4 * numbers
+        routed = config.active_experts * (config.expert_width + config.width)
+        dense, channels = config.ffn_width // parts, config.delta_channels // parts
+        if self.platform == "cpu":
+            reading = tokens * (16 * config.width + max(5 * dense, 5 * routed, 8 * channels))
+        else:
+            unpacked = 2 * min(WEIGHTS_AT_ONCE, config.width * max(dense, routed))
+            products = tokens * max(10 * dense, 18 * routed, 22 * channels) + unpacked
+            # cuDNN's mask, and its copy of one layer's keys and values.
+            attention = length * (2 * tokens + 4 * own_rows * -(-config.kv_heads // parts) * config.head_size)
+            reading = 16 * tokens * config.width + max(products, attention)
+        return max(reading, 16 * own_rows * config.vocab_size)
 
     def working(self, rows: int, length: int) -> int:
         return self.cache(rows, length) + self.scratch(rows, length)
@@ -67,6 +74,12 @@ class Footprint:
         return step * bisect.bisect(
             batches, room, key=lambda rows: self.working(rows, self.length_for(needed, rows, 0))
         )
+
+
+@functools.cache
+def _has_plugin() -> bool:
+    """JAX loads one that is installed, even to run on the CPU."""
+    return importlib.util.find_spec("jax_plugins") is not None
 
 
 @functools.lru_cache(maxsize=256)

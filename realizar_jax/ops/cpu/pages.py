@@ -1,7 +1,9 @@
 """The kernel behind `turn_pages`."""
 
+import contextlib
 import ctypes
 import mmap
+from collections.abc import Iterator
 
 import jax
 import llvmlite.binding as llvm
@@ -14,7 +16,7 @@ from realizar_jax.ops.operation import Arrays
 from realizar_jax.ops.pages import MAPPED, TurnPages
 
 _READ_AHEAD_BYTES = 1 << 17  # Linux may drop the rest of a longer request.
-_MAPPED_AROUND = 1 << 21  # A fault also maps the pages near it.
+_HUGE_PAGE = 1 << 21
 _SYMBOL = "realizar_mapped_files"
 llvm.add_symbol(_SYMBOL, ctypes.addressof(MAPPED))
 
@@ -32,17 +34,29 @@ def write_turn(module: ir.Module, name: str, isa: object, done: tuple[int, ...],
     code = Handler(module, name)
     mapped = code.address_of(ir.GlobalVariable(module, I8, _SYMBOL))
 
-    def advise(size: int, advice: int, step: int, margin: int = 0) -> None:
+    cached = code.stack(8)
+
+    @contextlib.contextmanager
+    def next_array(size: int, margin: int = 0) -> Iterator[tuple[Value, Value]]:
+        """Where it begins and ends, if it lies in one of the files."""
         array = Value(code, code.builder.ptrtoint(code.next_argument().data.raw, I64))
         with code.loop(ctypes.sizeof(MAPPED), step=16) as offset:
             first, end = ((mapped + offset + field).load(I64) for field in (0, 8))
-            start, stop = (array - margin).maximum(first), (array + size + margin).minimum(end)
-            with code.when((array >= first) & (array < end)), code.loop(stop, start=start, step=step) as at:
-                code.call("madvise", I32, at, (stop - at).minimum(step), code.value(advice, I32))
+            with code.when((array >= first) & (array < end)):
+                yield (array - margin).maximum(first), (array + size + margin).minimum(end)
+
+    def advise(start: Value, size: Value, advice: int) -> None:
+        code.call("madvise", I32, start, size, code.value(advice, I32))
 
     code.next_argument()
     for size in done:
-        advise(size, mmap.MADV_DONTNEED, size + 2 * _MAPPED_AROUND, _MAPPED_AROUND)
+        with next_array(size, margin=_HUGE_PAGE) as (start, stop):  # A fault also maps the pages near it.
+            advise(start, stop - start, mmap.MADV_DONTNEED)
     for size in coming:
-        advise(size, mmap.MADV_WILLNEED, _READ_AHEAD_BYTES)
+        with next_array(size) as (start, stop), code.loop(stop, start=start, step=_HUGE_PAGE) as piece:
+            # Asking for pages that the system has already would cost a third of a decode step.
+            code.call("mincore", I32, piece, code.value(1), cached)
+            missing, end = (cached.load(I8) & 1).equals(0), (piece + _HUGE_PAGE).minimum(stop)
+            with code.when(missing), code.loop(end, start=piece, step=_READ_AHEAD_BYTES) as at:
+                advise(at, (end - at).minimum(_READ_AHEAD_BYTES), mmap.MADV_WILLNEED)
     code.succeed()

@@ -14,9 +14,9 @@ from unittest import mock
 
 import jax
 import numpy as np
-from jax.experimental import topologies
 
 import realizar_jax as rj
+from benchmarks.cards import absent_cards
 from realizar_jax.generation import programs
 from realizar_jax.generation.choosing import begin
 from realizar_jax.generation.loop import State, advance
@@ -40,21 +40,6 @@ MODELS = {
 }
 """One layer of each kind. A deeper model repeats them."""
 
-_CARD = """platform_name: "CUDA" dnn_version_info {major: 9 minor: 10} gpu_device_info {%s
-  fpus_per_core: 128 driver_version: "13.0.0" runtime_version: "12.9.0" threads_per_warp: 32
-  threads_per_block_limit: 1024 registers_per_core_limit: 65536 registers_per_block_limit: 65536
-  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535 shared_memory_per_block: 49152}"""
-CARDS = {
-    # An RTX 3090.
-    "sm_86": """cuda_compute_capability {major: 8 minor: 6} core_count: 82 clock_rate_ghz: 1.695
-      memory_bandwidth: 936000000000 l2_cache_size: 6291456 device_memory_size: 24000000000
-      threads_per_core_limit: 1536 shared_memory_per_block_optin: 101376 shared_memory_per_core: 102400""",
-    # An H100.
-    "sm_90": """cuda_compute_capability {major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES} core_count: 132
-      clock_rate_ghz: 1.98 memory_bandwidth: 3352000000000 l2_cache_size: 52428800 device_memory_size: 80000000000
-      threads_per_core_limit: 2048 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472""",
-}
-
 
 def compiled_for(device, function, *args, **static):
     """The sizes of the program, how often it launches each kind of work, and what the host does of that itself."""
@@ -73,11 +58,6 @@ def compiled_for(device, function, *args, **static):
         "kinds": collections.Counter(re.findall(r"^\s*\d+: k(\w+)", thunks, re.MULTILINE)),
         "by_the_host": re.findall(r"^\d+: k(\w+)", thunks, re.MULTILINE),
     }
-
-
-def without_cudnn(*arrays, implementation, attention=jax.nn.dot_product_attention, **options):
-    """cuDNN builds its kernel only where there is a driver."""
-    return attention(*arrays, **options)
 
 
 def repeated(model, times):
@@ -127,15 +107,9 @@ def long_cache(device):
 
 
 def main(card):
-    (device,) = topologies.get_topology_desc(
-        platform="cuda", target_config=_CARD % CARDS[card], topology="1x1x1"
-    ).devices
     with as_on_a_gpu():
         models = {name: rj.random_model(config, device="cpu") for name, config in MODELS.items()}
-    with (
-        mock.patch.object(jax, "local_devices", lambda: [device]),
-        mock.patch.object(jax.nn, "dot_product_attention", without_cudnn),
-    ):
+    with absent_cards(card) as (device,):
         found = {
             name: steps(device, repeated(model, DEPTH), ["decode", "prefill"])
             | {"shallow": steps(device, model, ["decode"])["decode"]}

@@ -10,8 +10,9 @@ from pathlib import Path
 import filelock
 import pytest
 
+from benchmarks.cards import CARDS
 from realizar_jax.weights.formats import FORMATS, LinearFormat
-from tests.ops.gpu.offline import CARDS, DEPTH, HEAD_ROWS, MODELS, SQUARE
+from tests.ops.gpu.offline import DEPTH, HEAD_ROWS, MODELS, SQUARE
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="the CUDA plugin is for Linux")]
 
