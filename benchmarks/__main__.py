@@ -165,7 +165,7 @@ def _result(row: Row, engines: Engines, cores: int, *, with_limits: bool) -> Res
         engines.close()
         return replace(result, error=str(error))
     seconds, cost = time.perf_counter() - start, None
-    if row.group != "exact" and side.work in ("prefill", "decode"):
+    if row.group not in ("exact", "streaming") and side.work in ("prefill", "decode"):
         cost = getattr(costs, side.work)(costs.weights_in(side.model.file()), **side.arguments)
     share = max(0.0, engines.others_seconds() - others) / (cores * seconds)
     samples = {"ours": ours.rounds, "peers": {peer.name: peer.rounds for peer in peers}}

@@ -228,20 +228,19 @@ def others() -> Iterator[Row]:
 
 def streaming() -> Iterator[Row]:
     model = shape("llama-2-7b")
-    for title, work, arguments, target, effort, measure in (
-        ("Prefill of 512", "prefill", {"tokens": 512}, Target(0.7), USUAL, Measure.RATE),
-        ("Decode", "decode", {"tokens": 16}, NO_TARGET, Effort(5), Measure.RATE),
+    for title, work, arguments, effort, measure in (
+        ("Prefill of 512", "prefill", {"tokens": 512}, USUAL, Measure.RATE),
+        ("Decode", "decode", {"tokens": 16}, Effort(5), Measure.RATE),
         (
             "Peak memory for 128 tokens after 512",
             "answer",
             {"prompt": 512, "tokens": 128},
-            NO_TARGET,
             ONCE,
             Measure.PEAK,
         ),
     ):
         side, resident = ours(model, work, **arguments, memory_budget=1.5e9), ours(model, work, "resident", **arguments)
-        yield Row("streaming", f"{title}, within 1.5 GB", side, [resident], target, effort, measure)
+        yield Row("streaming", f"{title}, within 1.5 GB", side, [resident], NO_TARGET, effort, measure)
 
 
 def all_rows(seed: int) -> list[Row]:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from realizar_jax import display
 from realizar_jax.errors import MemoryBudgetError
 from realizar_jax.model.model import Model
-from realizar_jax.model.placement import count_parts
 from realizar_jax.model.values import bucket
+from realizar_jax.ops.mesh import count_groups
 from realizar_jax.placement.devices import free_bytes
 from realizar_jax.placement.footprint import Footprint
 from realizar_jax.placement.layouts import held_bytes
@@ -35,8 +35,7 @@ class Room:
 
     @property
     def _groups(self) -> int:
-        mesh = self.footprint.mesh
-        return mesh.size // count_parts(mesh) if mesh else 1
+        return count_groups(self.footprint.mesh)
 
     def staged(self, slots: int) -> int:
         """How many prompts are read at once to refill that many slots."""

@@ -21,7 +21,7 @@ from realizar_jax.model.remat import rematerialised
 from realizar_jax.model.streaming import LayersInTurn
 from realizar_jax.model.taps import Plan, Taps, plans
 from realizar_jax.model.values import as_array, is_traced, select_tokens
-from realizar_jax.ops.mesh import laid_out, row_groups
+from realizar_jax.ops.mesh import laid_out, row_groups, shardings
 from realizar_jax.ops.rowwise import one_number_each
 
 Logits = Literal["all", "last", "none"]
@@ -92,6 +92,8 @@ def forward(
     output = (_layer_by_layer if many else _in_one_program)(edited, source, cache, mask, positions, captures, logits)
     if output.logits is not None and not captures:  # Whoever captures may be looking for the NaN.
         inputs.check_finite(output.logits)
+    if (mesh := model.mesh) and mesh.is_multi_process and not is_traced(output):
+        return jax.device_put(output, shardings(output, mesh))  # A host can read an array only if it has all of it.
     return output
 
 
@@ -243,9 +245,7 @@ def _layer_by_layer(
     if logits == "last" and reads_head:
         found = select_tokens(found, _latest_real(mask)[:, -1:])
     captured = in_order(model.config, passed.captured | captured)
-    output = Output(None if logits == "none" else found, passed.cache, captured)
-    # A process can read an array only if it has all of it.
-    return laid_out(output, mesh) if (mesh := model.mesh) and mesh.is_multi_process else output
+    return Output(None if logits == "none" else found, passed.cache, captured)
 
 
 _in_one_program = jax.jit(_layer_by_layer, static_argnames="logits")

@@ -12,16 +12,17 @@ class LayersInTurn:
     """For one pass, which must reach the layers in order. Every move waits for `x`, or XLA would make all at once."""
 
     def __init__(self, model: Model) -> None:
-        self._layers, self._streamed = list(model.layers), model.placement.streamed
+        self._layers, self._streamed = model.layers, model.placement.streamed
         self._on_the_host = bool(self._streamed) and any(map(is_on_the_host, jax.tree.leaves(model.layers)))
+        self._arriving: dict[int, Layer] = {}
 
     def reach(self, index: int, x: jax.Array) -> tuple[jax.Array, Layer]:
         layers, streamed = self._layers, self._streamed
         if self._on_the_host:
             first, following = streamed[:1] * (index == 0), [each for each in streamed if each > index][:1]
             for each in (*first, *following * (index in streamed)):
-                x, layers[each] = fetched(jax.lax.optimization_barrier((x, layers[each])))
+                x, self._arriving[each] = fetched(jax.lax.optimization_barrier((x, layers[each])))
         elif index in streamed:
             turn = streamed.index(index)
             x = turn_pages(x, done=layers[streamed[turn - 1]], coming=layers[streamed[(turn + 1) % len(streamed)]])
-        return x, layers[index]
+        return x, self._arriving.pop(index, layers[index])

@@ -9,10 +9,14 @@ from jax.sharding import AbstractMesh, Mesh
 from realizar_jax.weights.split import DATA
 
 
+def count_groups(mesh: Mesh | AbstractMesh | None) -> int:
+    """Among how many devices rows are shared."""
+    return 1 if mesh is None else mesh.shape.get(DATA, 1)
+
+
 def row_groups(mesh: Mesh | AbstractMesh | None, rows: int) -> int:
     """Rows that do not divide along the `data` axis run whole on every device."""
-    groups = 1 if mesh is None else mesh.shape.get(DATA, 1)
-    return 1 if rows % groups else groups
+    return 1 if rows % count_groups(mesh) else count_groups(mesh)
 
 
 def row_axis(mesh: Mesh | AbstractMesh, rows: int) -> str | None:

@@ -13,11 +13,11 @@ from realizar_jax.model.config import Config
 from realizar_jax.model.placement import count_parts
 from realizar_jax.model.splits import Heads
 from realizar_jax.ops.gpu.fused import WEIGHTS_AT_ONCE
-from realizar_jax.ops.mesh import row_groups
+from realizar_jax.ops.mesh import count_groups, row_groups
 from realizar_jax.placement.layouts import outline_bytes
 from realizar_jax.placement.pace import SHORTEST_CACHE, cache_length, pace_of
 
-_RUNTIME_BYTES, _CUDA_PLUGIN_BYTES = 380_000_000, 350_000_000
+_RUNTIME_BYTES, _BYTES_A_LAYER, _CUDA_PLUGIN_BYTES = 320_000_000, 2_000_000, 330_000_000
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ class Footprint:
         """Python, JAX and what compiling leaves behind. They take none of an accelerator's memory."""
         if self.platform != "cpu":
             return 0
-        return (_RUNTIME_BYTES + _CUDA_PLUGIN_BYTES * _has_plugin()) // (self.mesh.size if self.mesh else 1)
+        process = _RUNTIME_BYTES + _BYTES_A_LAYER * self.config.layers + _CUDA_PLUGIN_BYTES * _has_plugin()
+        return process // (self.mesh.size if self.mesh else 1)
 
     def cache(self, rows: int, length: int) -> int:
         return rows // row_groups(self.mesh, rows) * _row_bytes(self, length) + 4 * rows * length
@@ -69,7 +70,7 @@ class Footprint:
 
     def largest_batch(self, needed: int, room: int) -> int:
         """A multiple of the `data` axis."""
-        step = self.mesh.size // count_parts(self.mesh) if self.mesh else 1
+        step = count_groups(self.mesh)
         batches = range(step, 1 << 30, step)
         return step * bisect.bisect(
             batches, room, key=lambda rows: self.working(rows, self.length_for(needed, rows, 0))

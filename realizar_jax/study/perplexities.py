@@ -15,6 +15,7 @@ from realizar_jax.model import inputs
 from realizar_jax.model.cache import Cache, init_cache
 from realizar_jax.model.forward import forward
 from realizar_jax.model.model import Model, check_model
+from realizar_jax.ops.mesh import count_groups, laid_out
 from realizar_jax.study.corpus import USUAL_CONTEXT, Corpus, as_ids, exp_of_mean, in_chunks
 from realizar_jax.study.setups import Setup, prepared, setup_of
 from realizar_jax.text.tokenizer import Tokenizer
@@ -97,26 +98,27 @@ def perplexity(
     check_model(model)
     corpus = in_chunks(as_ids(tokens, tokenizer), context, chunks, tokenizer)
     model = prepared(model, corpus)
-    losses = np.empty((len(corpus.rows), len(corpus.scored)), np.float32)
+    losses, count = np.empty((len(corpus.rows), len(corpus.scored)), np.float32), count_groups(model.mesh)
     with progress("Scoring", len(losses)) as advance:
-        for row, kept in zip(corpus.rows.astype(np.int32), losses, strict=True):
-            cache, targets, found = init_cache(model, 1, context, dtype=cache_dtype), np.roll(row, -1), []
+        for first in range(0, len(losses), count):
+            rows, kept = np.resize(corpus.rows[first : first + count], (count, context)), losses[first : first + count]
+            rows = rows.astype(np.int32)
+            cache, targets, found = init_cache(model, count, context, dtype=cache_dtype), np.roll(rows, -1, 1), []
             for span in corpus.spans(TOKENS_AT_ONCE):
-                piece, cache = _read(
-                    model, row[span], targets[span] if span.start >= corpus.scored.start else None, cache
-                )
+                is_scored = span.start >= corpus.scored.start
+                piece, cache = _read(model, rows[:, span], targets[:, span] if is_scored else None, cache)
                 found += [] if piece is None else [piece]
-            kept[:] = np.concatenate(found)[: len(kept)]
+            kept[:] = np.hstack(found)[: len(kept), : kept.shape[1]]
             inputs.check_finite(jnp.asarray(kept))
-            advance(1)
+            advance(len(kept))
     return Perplexity(losses, corpus, setup_of(model, cache_dtype))
 
 
 @functools.partial(jax.jit, donate_argnames="cache")
 def _read(model: Model, tokens: jax.Array, targets: jax.Array | None, cache: Cache) -> tuple[jax.Array | None, Cache]:
     """With no targets XLA drops the head, and all of the last layer that does not reach the cache."""
-    output = forward(model, tokens[None], cache, logits="none" if targets is None else "all")
+    output = forward(model, tokens, cache, logits="none" if targets is None else "all")
     if targets is None:
         return None, output.cache
-    logits = output.logits[0]
-    return jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, targets[:, None], -1)[:, 0], output.cache
+    chosen = jnp.take_along_axis(output.logits, targets[..., None], -1)[..., 0]
+    return laid_out(jax.nn.logsumexp(output.logits, -1) - chosen, model.mesh), output.cache

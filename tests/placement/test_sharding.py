@@ -1,7 +1,9 @@
 """On a mesh, a model gives what transformers gives, or what it gives on one device."""
 
 import functools
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -212,3 +214,9 @@ def test_a_mesh_of_jaxs_own_is_taken_and_explicit_axes_are_named(twins):
         rj.forward(model, TOKENS)
     with jax.set_mesh(model.mesh):
         assert_close(rj.forward(model, TOKENS).logits, reference_logits(twins("qwen2")[1], TOKENS), 1e-4)
+
+
+def test_the_examples_in_the_manual_run():
+    page = (Path(__file__).parents[2] / "docs/placement.md").read_text(encoding="utf-8")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), found := {})
+    assert found["out"].captured["layers.3.attention.heads"].shape == (2, 8, 9, 64)
