@@ -28,7 +28,8 @@ CASES = (
 
 def measure(source: Path | str, batch: int, context: int, **options: Any) -> dict[str, Any]:
     """In a new process, since a peak cannot be reset. With `weights`, the source is a preset."""
-    return json.loads(run(sys.executable, "-m", "benchmarks.plans", json.dumps([str(source), batch, context, options])))
+    command = sys.executable, "-m", "benchmarks.plans", json.dumps([str(source), batch, context, options])
+    return json.loads(run("env", "JAX_ENABLE_COMPILATION_CACHE=false", *command))
 
 
 def _generate(source: str, batch: int, context: int, options: dict[str, Any]) -> dict[str, Any]:

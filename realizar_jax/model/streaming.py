@@ -1,5 +1,7 @@
 """Bringing each streamed layer in while the one before it runs."""
 
+from dataclasses import replace
+
 import jax
 
 from realizar_jax.model.layers import Layer
@@ -12,7 +14,7 @@ class LayersInTurn:
     """For one pass, which must reach the layers in order. Every move waits for `x`, or XLA would make all at once."""
 
     def __init__(self, model: Model) -> None:
-        self._layers, self._streamed = model.layers, model.placement.streamed
+        self._config, self._layers, self._streamed = model.config, model.layers, model.placement.streamed
         self._on_the_host = bool(self._streamed) and any(map(is_on_the_host, jax.tree.leaves(model.layers)))
         self._arriving: dict[int, Layer] = {}
 
@@ -24,5 +26,8 @@ class LayersInTurn:
                 x, self._arriving[each] = fetched(jax.lax.optimization_barrier((x, layers[each])))
         elif index in streamed:
             turn = streamed.index(index)
-            x = turn_pages(x, done=layers[streamed[turn - 1]], coming=layers[streamed[(turn + 1) % len(streamed)]])
+            coming = layers[streamed[(turn + 1) % len(streamed)]]
+            if 2 * x.shape[0] * x.shape[1] * self._config.active_experts < self._config.experts:
+                coming = replace(coming, experts=None)  # Most would be read for nothing.
+            x = turn_pages(x, done=layers[streamed[turn - 1]], coming=coming)
         return x, self._arriving.pop(index, layers[index])

@@ -82,18 +82,21 @@ def make_plan(
     """With no `context`, it streams only if it must, and then leaves room for the usual one if it can."""
     batch, most = as_count("batch", batch), footprint.config.context_length
     held, available = held_bytes(outlines, footprint.platform), budget - footprint.runtime
-    layers = footprint.config.layers
+    layers, sizes = footprint.config.layers, layer_bytes(outlines)
 
-    # Spaced evenly, so that the resident layers run while the next streamed one arrives.
-    counts = range(1 if footprint.mesh else layers + 1)
-    choices = [tuple((2 * turn + 1) * layers // (2 * count) for turn in range(count)) for count in counts]
+    def spaced(count: int) -> tuple[int, ...]:
+        """Evenly, so that the resident layers run while the next streamed one arrives."""
+        return tuple((2 * turn + 1) * layers // (2 * count) for turn in range(count))
+
+    all_that_can = spaced(0 if footprint.mesh else layers)
     if context is None:
-        fitting = (footprint.longest_context(batch, available - held(each)) for each in ((), choices[-1]))
+        fitting = (footprint.longest_context(batch, available - held(each)) for each in ((), all_that_can))
         context = min(next(filter(None, fitting), SHORTEST_CACHE), USUAL_CONTEXT, most)
     elif (context := as_count("context", context)) > most:
         raise InputError(f"{context} tokens do not fit in the model's context of {most}")
     least = footprint.working(batch, footprint.length_for(context, batch, 0))
-    streamed = next((each for each in choices if held(each) + least <= available), choices[-1])
+    choices = map(spaced, range(len(all_that_can)))
+    streamed = next((each for each in choices if held(each) + least <= available), all_that_can)
     room = available - held(streamed)
     length = footprint.length_for(context, batch, room)
     return MemoryPlan(
@@ -106,7 +109,7 @@ def make_plan(
         runtime=footprint.runtime,
         budget=budget,
         streamed_layers=streamed,
-        streamed_bytes=sum(layer_bytes(outlines)[each] for each in streamed),
+        streamed_bytes=sum(sizes[each] for each in streamed),
         longest_context=footprint.longest_context(batch, room),
         largest_batch=footprint.largest_batch(context, room),
     )

@@ -58,7 +58,8 @@ def _mixed_at_once(call: Attend, products: DTypeLike) -> jax.Array:
 def _suits_cudnn(call: Attend) -> bool:
     size, length = call.q.shape[-1], call.keys.shape[2]
     fits = size % 8 == 0 and size <= largest_cudnn_head() and 2 * call.slots.size * length <= _MOST_MASK_BYTES
-    return fits and call.cap is None and not call.sinks and jax.sharding.get_abstract_mesh().empty
+    mesh = jax.sharding.get_abstract_mesh()
+    return fits and call.cap is None and not call.sinks and (mesh.empty or mesh.are_all_axes_manual)
 
 
 def _flash(call: Attend) -> jax.Array:
@@ -70,11 +71,13 @@ def _flash(call: Attend) -> jax.Array:
     queries = (rope(call.q, call.cos, call.sin) * call.scale).astype(jnp.float16)
     filled = (call.slots.max(-1) + 1).clip(1, length)
 
-    @functools.partial(jax.shard_map, mesh=_ONE_DEVICE, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
     def by_cudnn(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, filled: jax.Array) -> jax.Array:
         return jax.nn.dot_product_attention(
             q, k, v, mask=mask, scale=1.0, key_value_seq_lengths=filled, implementation="cudnn"
         )
 
-    mixed = by_cudnn(queries, keys, values, visible[:, None], filled)
+    alone = jax.shard_map(by_cudnn, mesh=_ONE_DEVICE, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+    mixed = (alone if jax.sharding.get_abstract_mesh().empty else by_cudnn)(
+        queries, keys, values, visible[:, None], filled
+    )
     return jnp.where(call.slots[..., None, None] >= 0, mixed.astype(jnp.float32), 0)

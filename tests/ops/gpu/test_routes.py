@@ -13,6 +13,7 @@ import realizar_jax as rj
 from realizar_jax.loading.presets import PRESETS
 from realizar_jax.ops import Options, attend, gpu
 from realizar_jax.ops.attention import attend_unfused
+from realizar_jax.ops.mesh import by_rows
 from realizar_jax.ops.projection import project_unfused
 from tests.ops.calls import attention, normal, projection, relative_error, routed
 from tests.ops.gpu.layouts import as_on_a_gpu, with_gpu_weights
@@ -67,7 +68,9 @@ def test_other_attention_has_float16_products(made, size):
 def test_cudnn_is_reached_from_within_the_operation(monkeypatch):
     monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
     monkeypatch.setattr(gpu.xla_attention, "largest_cudnn_head", lambda: 128)
-    assert "__cudnn$fmha" in lowered(attend, attention([70, 0], 20, 2, 1, 64, 100, dtype="float16"))
+    call, mesh = attention([70, 0], 20, 2, 1, 64, 100, dtype="float16"), jax.sharding.Mesh(jax.devices()[:1], ("data",))
+    assert "__cudnn$fmha" in lowered(attend, call)
+    assert "__cudnn$fmha" in lowered(lambda call: by_rows(lambda _, call: attend(call), mesh, call.q, call), call)
 
 
 @pytest.fixture(scope="module")
