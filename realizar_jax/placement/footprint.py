@@ -45,7 +45,7 @@ class Footprint:
         routed = config.active_experts * (config.expert_width + config.width)
         dense, channels = config.ffn_width // parts, config.delta_channels // parts
         if self.platform == "cpu":
-            reading = tokens * (16 * config.width + max(5 * dense, 5 * routed, 8 * channels))
+            reading = tokens * (16 * config.width * (1 + config.post_norms) + max(6 * dense, 6 * routed, 9 * channels))
         else:
             unpacked = 2 * min(WEIGHTS_AT_ONCE, config.width * max(dense, routed))
             products = tokens * max(10 * dense, 18 * routed, 22 * channels) + unpacked

@@ -12,6 +12,7 @@ from realizar_jax.display import size
 from realizar_jax.errors import FileError
 from realizar_jax.ops.cache_folder import cache_folder
 from realizar_jax.ops.pages import allow_release
+from realizar_jax.placement.heap import prefer_huge_pages
 
 
 def _in_pages(nbytes: int) -> int:
@@ -29,6 +30,7 @@ class Spill:
             self._file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
             self._file.truncate(self._size)
             self._mapped = mmap.mmap(self._file.fileno(), self._size, access=mmap.ACCESS_READ)
+        prefer_huge_pages(self._mapped)
         allow_release(self._mapped)
 
     def keep(self, name: str, array: np.ndarray) -> np.ndarray:

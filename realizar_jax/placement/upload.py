@@ -1,6 +1,5 @@
 """From a tensor's file bytes to a weight on a device or a mesh."""
 
-import contextlib
 import functools
 import mmap
 from collections.abc import Callable
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 
 from realizar_jax.model.placement import Where, first_device
+from realizar_jax.placement.heap import prefer_huge_pages
 from realizar_jax.placement.layouts import packed_as, plain_outline
 from realizar_jax.weights.host import HostWeight
 from realizar_jax.weights.packed import Weight, unwrapped
@@ -62,8 +62,7 @@ class Uploader:
     def _allocate_zeros(self, size: int) -> np.ndarray:
         if size > len(self._slab):
             memory = mmap.mmap(-1, max(size, _SLAB_BYTES), access=mmap.ACCESS_COPY)
-            with contextlib.suppress(AttributeError, OSError):  # Only some Linux kernels have huge pages.
-                memory.madvise(mmap.MADV_HUGEPAGE)
+            prefer_huge_pages(memory)
             self._slab = np.frombuffer(memory, np.uint8)
         taken, self._slab = self._slab[:size], self._slab[size + -size % _ALIGNMENT :]
         return taken

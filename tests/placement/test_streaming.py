@@ -1,10 +1,14 @@
 """A model with streamed layers gives just what a resident one does."""
 
+import ctypes
 import errno
 import gc
+import mmap
+import os
 import re
 import sys
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +20,8 @@ import pytest
 import realizar_jax as rj
 from realizar_jax.loading import uploading
 from realizar_jax.loading.presets import PRESETS
-from realizar_jax.ops.pages import MAPPED
+from realizar_jax.ops.cache_folder import cache_folder
+from realizar_jax.ops.pages import MAPPED, turn_pages
 from realizar_jax.placement.upload import Uploader
 
 CONFIG = replace(PRESETS["tiny"], layers=6)
@@ -88,6 +93,34 @@ def test_only_one_layer_stays_mapped_and_a_copy_is_left_alone(resident, streamed
     assert mapped_bytes(streamed) < 1.5 * layer
     for _ in range(2):
         assert_same(rj.score(copied, TOKENS), expected)
+
+
+@on_linux
+def test_the_coming_layer_is_read_from_the_disk_though_nothing_touches_it(streamed):
+    (array,), libc = jax.tree.leaves(streamed.layers[3].mlp.up), ctypes.CDLL(None)
+    address, size, flags = (
+        ctypes.c_void_p(array.unsafe_buffer_pointer()),
+        ctypes.c_size_t(array.nbytes),
+        (ctypes.c_uint8 * 64)(),
+    )
+    first, end = next(span for span in MAPPED if span[0] <= address.value < span[1])
+
+    def is_cached():
+        assert libc.mincore(address, size, flags) == 0
+        return all(flag & 1 for flag in flags[: array.nbytes // mmap.PAGESIZE])
+
+    libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(end - first), mmap.MADV_DONTNEED)
+    for link in Path("/proc/self/fd").iterdir():
+        if link.exists() and str(link.readlink()).startswith(str(cache_folder())):
+            os.fsync(int(link.name))
+            os.posix_fadvise(int(link.name), 0, 0, os.POSIX_FADV_DONTNEED)
+    if is_cached():
+        pytest.skip("the cache folder is in memory")
+    turn_pages(jnp.zeros((1, 1, 1)), done=(), coming=array).block_until_ready()
+    deadline = time.monotonic() + 60
+    while not is_cached():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def test_layers_in_the_hosts_memory_are_fetched(resident, monkeypatch):
