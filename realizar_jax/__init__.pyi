@@ -1,5 +1,6 @@
 from .errors import FileError, InputError, MemoryBudgetError, NumericalError, RealizarError, UnsupportedError
-from .generation.ahead import use_compile_cache, warmup
+from .generation.ahead import warmup
+from .generation.compile_cache import use_compile_cache
 from .generation.completion import Stream, complete, stream
 from .generation.generate import generate
 from .generation.prefix import PrefixCache

@@ -15,7 +15,7 @@ def start() -> None:
         signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
     gc.disable()  # Modules last as long as the process, so looking for garbage among them only takes time.
     from realizar_jax.cli import main
-    from realizar_jax.generation.ahead import use_compile_cache
+    from realizar_jax.generation.compile_cache import use_compile_cache
 
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

@@ -6,7 +6,7 @@ import html
 import importlib
 import io
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -92,6 +92,14 @@ def figure_html(figure: "Figure", description: str) -> str:
     """The figure as an image that needs no other file."""
     source = "data:image/png;base64," + base64.b64encode(_png(figure)).decode()
     return f'<img src="{source}" alt="{html.escape(as_text(description))}" style="max-width:100%">'
+
+
+def plot_if_possible(plot: Callable[[], "Figure"], description: str) -> str:
+    """A notebook still shows the tables when matplotlib is missing."""
+    try:
+        return figure_html(plot(), description)
+    except UnsupportedError as error:
+        return f"<p>No plots: {as_html(error)}</p>"
 
 
 def data_frame(rows: Iterable[Row] | Mapping[str, Any], index: str | None = None) -> Any:

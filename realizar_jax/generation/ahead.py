@@ -1,17 +1,12 @@
-"""Compiling ahead: in this process, and on disk for the next."""
+"""Compiling ahead."""
 
-import contextlib
-import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental.compilation_cache import compilation_cache
 from jax.typing import DTypeLike
 
-from realizar_jax.errors import FileError
 from realizar_jax.generation.driver import Driver
 from realizar_jax.generation.reader import read
 from realizar_jax.generation.request import make_request, new_cache
@@ -20,10 +15,7 @@ from realizar_jax.model.capture import Wanted
 from realizar_jax.model.editing import Edits
 from realizar_jax.model.model import Model, check_model
 from realizar_jax.model.values import as_count
-from realizar_jax.ops.cache_folder import cache_folder
 from realizar_jax.placement.pace import cache_length, pace_of
-
-_MOST_BYTES_ON_DISK = 1 << 30
 
 
 def warmup(
@@ -78,29 +70,3 @@ def warmup(
                 _, cache = read(driver.programs, reader, prompts[:1] * rows, cache, width, rules.captures)
         compilations += driver.programs.compilations
     return compilations
-
-
-def use_compile_cache(folder: str | os.PathLike[str] | None = None) -> None:
-    """Keep what XLA compiles on disk, for later processes. This sets JAX's own cache, and so covers all JAX programs.
-
-    The default is up to 1 GiB in `xla` within REALIZAR_CACHE, unless JAX has been given a folder already.
-    """
-    if folder is not None:
-        _use(Path(folder).expanduser())
-    elif not jax.config.values["jax_compilation_cache_dir"]:
-        with contextlib.suppress(FileError):  # The cache only saves time.
-            _use(cache_folder() / "xla")
-            # Only here: JAX cannot bound a folder that it has filled without a bound.
-            jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES_ON_DISK)
-
-
-def _use(folder: Path) -> None:
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise FileError(f"{folder} cannot be a folder for compiled programs: {error.strerror}") from error
-    if not os.access(folder, os.W_OK):
-        raise FileError(f"{folder} cannot be written")
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    compilation_cache.reset_cache()

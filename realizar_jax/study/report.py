@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from realizar_jax import display
-from realizar_jax.errors import InputError, UnsupportedError
+from realizar_jax.errors import InputError
 from realizar_jax.study import plots
 from realizar_jax.study.corpus import Corpus, exp_of_mean, mean_and_error, spelling
 from realizar_jax.study.divergence import Divergence, SiteError
@@ -127,10 +127,7 @@ class Comparison:
         return _PAGE % self._html(display.figure_html(self.plot(), plots.DESCRIPTION))
 
     def _repr_html_(self) -> str:
-        try:
-            return self._html(display.figure_html(self.plot(), plots.DESCRIPTION), every_site=False)
-        except UnsupportedError as error:
-            return self._html(f"<p>No plots: {display.as_html(error)}</p>", every_site=False)
+        return self._html(display.plot_if_possible(self.plot, plots.DESCRIPTION), every_site=False)
 
     def __repr__(self) -> str:
         return display.fields_text(self._fields())

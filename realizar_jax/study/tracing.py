@@ -112,7 +112,7 @@ class Trace(Mapping[str, Statistics]):
         return "\n".join([*lines, "", display.fields_text(self._fields())])
 
     def _repr_html_(self) -> str:
-        plot = display.figure_html(self.plot(), "The size of the activations in each layer")
+        plot = display.plot_if_possible(self.plot, "The size of the activations in each layer")
         sites = display.folded(f"{len(self)} sites", display.table(self._rows()))
         return display.fields_table(self._fields(), "Trace") + plot + sites
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import realizar_jax as rj
+from realizar_jax.generation.compile_cache import CheckedCache
 from realizar_jax.loading.presets import PRESETS
 from realizar_jax.ops.cache_folder import cache_folder
 
@@ -80,3 +81,21 @@ command.start()
     first, second = (subprocess.run(command, env=env, capture_output=True, text=True, check=True) for _ in range(2))
     assert ("miss" in first.stdout, "miss" in second.stdout) == (True, False)
     assert second.stderr == "Warming up\nRun 1 of 1\n"
+
+    entries = sorted((tmp_path / "xla").iterdir())
+    entries[0].write_bytes(entries[0].read_bytes()[:100])
+    entries[1].write_bytes(entries[1].read_bytes().replace(b"x", b"y", 1))
+    damaged = {path: path.read_bytes() for path in entries[:2]}
+    third = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+    assert (third.stdout.count("miss"), third.stderr) == (2, second.stderr)
+    assert all(path.read_bytes() != content for path, content in damaged.items())
+
+
+def test_the_cache_on_disk_drops_what_has_gone_unused_for_longest(tmp_path):
+    cache = CheckedCache(tmp_path, most_bytes=2500)
+    for age, key in enumerate("ab"):
+        cache.put(key, bytes(1000))
+        os.utime(tmp_path / key, (age, age))
+    cache.get("a")
+    cache.put("c", bytes(1000))
+    assert [cache.get(key) for key in "abc"] == [bytes(1000), None, bytes(1000)]

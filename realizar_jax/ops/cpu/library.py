@@ -1,10 +1,8 @@
 """From a kernel's generator to machine code in this process, by way of a cache on disk."""
 
-import contextlib
 import functools
 import hashlib
 import os
-import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Hashable
@@ -15,7 +13,7 @@ import llvmlite
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from realizar_jax.ops.cache_folder import cache_folder
+from realizar_jax.ops.cache_folder import cache_folder, read_entry, write_entry
 from realizar_jax.ops.cpu import isa as instruction_sets
 from realizar_jax.ops.cpu import xla_abi
 from realizar_jax.ops.cpu.isa import InstructionSet
@@ -24,7 +22,6 @@ type Generator = Callable[..., None]
 """`generator(module, name, isa, *parameters)` writes one function called `name`."""
 
 _PACKAGE = Path(__file__).parents[2]
-_DIGEST_BYTES = hashlib.sha256().digest_size
 _lock = threading.Lock()
 _addresses: dict[str, int] = {}
 _registered: set[str] = set()
@@ -40,7 +37,9 @@ def link(generator: Generator, isa: InstructionSet, *parameters: Hashable) -> st
     name = _name(generator, isa, parameters)
     with _lock:
         if name not in _addresses:
-            machine_code = _cached(name, lambda: _compile(generator, name, isa, parameters))
+            path = cache_folder() / "kernels" / name
+            if (machine_code := read_entry(path)) is None:
+                write_entry(path, machine_code := _compile(generator, name, isa, parameters))
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(isa))
             engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
             engine.finalize_object()
@@ -110,19 +109,3 @@ def _compile(generator: Generator, name: str, isa: InstructionSet, parameters: t
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
     return machine.emit_object(module)
-
-
-def _cached(name: str, make: Callable[[], bytes]) -> bytes:
-    """The cache only saves time, so an entry that is damaged or cannot be written is no error."""
-    path = cache_folder() / "kernels" / name
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
-            return stored[_DIGEST_BYTES:]
-    machine_code = make()
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            Path(folder, name).write_bytes(hashlib.sha256(machine_code).digest() + machine_code)
-            Path(folder, name).replace(path)
-    return machine_code

@@ -20,6 +20,7 @@ import jax
 import pytest
 
 from realizar_jax.ops import cpu
+from realizar_jax.ops.cache_folder import cache_folder, read_entry, write_entry
 from realizar_jax.ops.cpu import library, xla_abi
 from realizar_jax.ops.cpu.emit import I32, I64, POINTER, VOID, Code, Value
 
@@ -166,7 +167,9 @@ class Apart:
         if name not in self.objects:
             self.objects[name] = self.folder / f"{name}.o"
             compile = functools.partial(library._compile, generator, name, isa, parameters)
-            self.objects[name].write_bytes(library._cached(name, compile))
+            if (machine_code := read_entry(kept := cache_folder() / "kernels" / name)) is None:
+                write_entry(kept, machine_code := compile())
+            self.objects[name].write_bytes(machine_code)
         return name
 
     def register(self, generator, isa, *parameters):
