@@ -2,8 +2,15 @@
 
 from dataclasses import replace
 
+import jax
+import numpy as np
+
 from realizar_jax import Config
 from realizar_jax.loading.presets import PRESETS
+from realizar_jax.placement.layouts import plain_outline
+from realizar_jax.placement.upload import Uploader
+from realizar_jax.weights.host import HostWeight
+from realizar_jax.weights.packed import Weight
 
 # Each family's preset, and enough layers to have every kind in about its real share.
 FAMILIES = {
@@ -35,3 +42,9 @@ def to_scale(preset: str, layers: int) -> Config:
     """The vocabulary shrinks with the layers, so that the output matrix keeps its share of the weights."""
     config = PRESETS[preset]
     return shortened(preset, layers, 256 * max(1, round(config.vocab_size * layers / config.layers / 256)))
+
+
+def uploaded(type_name: str, shape: tuple[int, ...], raw: np.ndarray, device: jax.Device) -> Weight:
+    """One weight from its file bytes, laid out as a model's would be."""
+    outline = plain_outline(type_name, shape, device.platform)
+    return Uploader(device).whole(outline, HostWeight.from_bytes(type_name, shape, raw))

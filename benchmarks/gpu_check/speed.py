@@ -14,8 +14,8 @@ import numpy as np
 
 import realizar_jax as rj
 from benchmarks.gpu_check.sizes import Run, Sizes
+from benchmarks.shapes import uploaded
 from realizar_jax.ops import Options, Project, project
-from realizar_jax.placement.upload import Uploader
 from realizar_jax.weights.formats import FORMATS
 from realizar_jax.weights.random import random_matrix
 
@@ -52,7 +52,7 @@ def kernels(device: jax.Device, sizes: Sizes) -> Iterator[dict[str, Any]]:
     """The rate at which square matrices are read, by type and by number of tokens."""
     rng, shape = np.random.default_rng(0), (sizes.kernel_width,) * 2
     for name in sizes.kernel_types:
-        weight = Uploader(device).put(name, shape, random_matrix(FORMATS[name], shape, rng))
+        weight = uploaded(name, shape, random_matrix(FORMATS[name], shape, rng), device)
         weights = [jax.tree.map(jnp.copy, weight) for _ in range(-(-sizes.streamed_bytes // weight.nbytes))]
         calls = {}
         for kind, tokens in (("auto", 1), ("auto", 8), ("xla", 1)):

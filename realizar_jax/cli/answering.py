@@ -43,6 +43,9 @@ class Answering:
     device: options.Device = None
     mesh: options.Mesh = None
     memory_budget: options.MemoryBudget = None
+    room_for: Annotated[
+        int | None, Option(min=1, help="The tokens that a budget leaves room for. By default, 2,048.")
+    ] = None
     override: options.Override = None
 
     @property
@@ -57,6 +60,7 @@ class Answering:
         chosen |= {"sampler": self._sampler(), "stop": self.stop or ()}
         chosen |= {"json_schema": _read(self.json_schema), "grammar": _read(self.grammar)}
         where = options.parse_placement(self.device, self.mesh, self.memory_budget)
+        where["room_for"] = self.room_for and (1, self.room_for)
         load: Any = functools.partial(rj.load, precision=self.precision, kernels=self.kernels, **where)
         model = load(source, overrides=options.parse_overrides(self.override))
         draft = self.draft if self.draft in (None, "lookup") else load(str(self.draft))

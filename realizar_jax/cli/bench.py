@@ -77,7 +77,7 @@ def _measure(model: rj.Model, prompt_tokens: int, new_tokens: int, repeats: int)
 def _bytes_per_token(model: rj.Model) -> int:
     """The file's bytes for the weights that a decode step reads: no table of embeddings, and only some experts."""
     total = 0
-    for name, weight in {**model.weights, "head": model.output_head}.items():
+    for name, weight in model.weights_with_head.items():
         shape = (model.config.active_experts, *weight.shape[1:]) if len(weight.shape) == 3 else weight.shape
         if not name.endswith("embedding"):
             total += math.prod(shape) // format_of(weight).block * format_of(weight).block_bytes

@@ -58,6 +58,8 @@ def parse_overrides(texts: list[str] | None) -> dict[str, Any] | None:
 def parse_placement(device: str | None, mesh: str | None, memory_budget: str | None) -> dict[str, Any]:
     """The arguments of `load` that say where."""
     sizes = {axis: _json_or_text(size) for axis, size in pairs("--mesh", mesh.split(","))} if mesh else None
+    if mesh and len(sizes or ()) <= mesh.count(","):
+        raise InputError(f"--mesh names an axis twice: {mesh!r}")
     return {"device": device, "mesh": sizes, "memory_budget": None if memory_budget is None else _bytes(memory_budget)}
 
 

@@ -110,7 +110,7 @@ def stream(
     if prefixes:
         if request.rows != 1:
             raise InputError(f"a PrefixCache serves one row at a time, not {request.rows}")
-        if resumed := prefixes.resume(model, prompts[0], request.most_new_tokens, cache_dtype):
+        if resumed := prefixes.resume(request, prompts[0]):
             prompts = [prompts[0][resumed.position.item() :]]
             request = request_for(np.array([len(prompts[0])]), cache=resumed)
         checkpoint = prefixes.checkpoint(model, len(prompts[0]))

@@ -57,7 +57,8 @@ class Driver:
         self._request, self._allowed, self._checkpoint_at = request, allowed, checkpoint_at
         self._model, self._device = request.model, request.model.device
         if request.draft and request.draft.model and request.draft.model.device != self._device:
-            raise InputError(f"the draft model is on {request.draft.model.device}, and the model on {self._device}")
+            where = request.draft.model.device
+            raise InputError(f"the draft model is on {where}, and the model on {self._device}: see `place`")
         self._pace, self.programs = pace_of(self._model.platform), Programs(self._device)
         self.slots = Slots(request, prompts, self.programs, self._pace)
         self._limits, self._lengths = request.rules.max_new_tokens.copy(), np.zeros(request.rows, np.int64)

@@ -1,13 +1,11 @@
 """Keeping a cache from one prompt to the next, so that what they share is read once."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
-from realizar_jax.model.cache import Cache, as_cache_dtype, reach_for
+from realizar_jax.generation.request import Request
+from realizar_jax.model.cache import Cache, reach_for
 from realizar_jax.model.model import Model
-from realizar_jax.placement.pace import cache_length
 
 # A chat template may rewrite the end of the last prompt, as when it drops the opening of a thought.
 _UNSETTLED_TOKENS = 16
@@ -22,15 +20,15 @@ class PrefixCache:
     def __init__(self) -> None:
         self._kept: tuple[Model | None, list[Cache]] = (None, [])
 
-    def resume(self, model: Model, ids: np.ndarray, max_new_tokens: int, dtype: Any) -> Cache | None:
+    def resume(self, request: Request, ids: np.ndarray) -> Cache | None:
         """A cache that holds as much of the prompt as can be had, though never its last token."""
-        needed, (owner, caches), dtype = len(ids) + max_new_tokens, self._kept, as_cache_dtype(dtype, model.options)
+        model, dtype, (owner, caches) = request.model, request.cache_dtype, self._kept
 
         def reusable(cache: Cache) -> int:
             tokens, earliest, reach = jax.device_get((cache.tokens[0], cache.earliest, cache.reach))
             count = min(len(tokens), len(ids) - 1)
             common = int(np.argmin(np.append(tokens[:count] == ids[:count], False)))
-            suits = cache.dtype == dtype and reach == reach_for(model.config, needed - 1)
+            suits = cache.dtype == dtype and reach == reach_for(model.config, request.needed.item())
             return common if suits and common >= earliest[0] else 0
 
         # An edit that counts from the end of a prompt left its mark elsewhere in the last one.
@@ -39,7 +37,7 @@ class PrefixCache:
         if not (common := max(counts, default=0)):
             return None
         best = caches[counts.index(common)]
-        best = best.rollback(best.position.item() - common).grown(cache_length(needed, 1, model.config.context_length))
+        best = best.rollback(best.position.item() - common).grown(request.cache_length)
         self.keep(model, best)  # Frees the others.
         return best
 

@@ -1,6 +1,7 @@
 """How many rows of a generation run at once, and in how long a cache, given the memory that there is."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 
@@ -23,15 +24,17 @@ class Room:
     footprint: Footprint
     size: int
     budget: int | None
+    usual_dtype: jnp.dtype
+    """Of the cache that `load` leaves room for."""
 
     @classmethod
     def beside(cls, model: Model, cache_dtype: jnp.dtype) -> "Room":
         mesh, budget = model.mesh, model.placement.memory_budget
         footprint = Footprint(model.config, model.platform, cache_dtype, mesh)
         if budget is None:
-            return cls(footprint, int(SHARE_OF_FREE * free_bytes(model.device)), None)
+            return cls(footprint, int(SHARE_OF_FREE * free_bytes(model.device)), None, model.cache_dtype)
         held = held_bytes(model.weights, model.platform)(model.placement.streamed)
-        return cls(footprint, budget - footprint.runtime - held, budget)
+        return cls(footprint, budget - footprint.runtime - held, budget, model.cache_dtype)
 
     @property
     def _groups(self) -> int:
@@ -55,9 +58,12 @@ class Room:
     def check(self, rows: int, slots: int, length: int) -> None:
         """Only a budget that the user has set is a limit. Free memory comes and goes."""
         if self.budget is not None and (over := self._taken(rows, slots, length) - self.size) > 0:
+            usual = replace(self.footprint, cache_dtype=self.usual_dtype)
+            more = (self._taken(rows, slots, length) - usual.working(slots, length)) / usual.cache(1, length)
             raise MemoryBudgetError(
                 f"{slots} x {length} tokens need {display.size(self.budget + over)} with the model, and its memory "
-                f"budget is {display.size(self.budget)}: load it with room_for=({slots}, {length})"
+                f"budget is {display.size(self.budget)}: ask for fewer, or load it with "
+                f"room_for=({slots + max(0, math.ceil(more))}, {length})"
             )
 
     def _taken(self, rows: int, slots: int, length: int) -> int:

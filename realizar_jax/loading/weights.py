@@ -16,6 +16,7 @@ from realizar_jax.weights.host import Form, HostWeight, stored_shape
 from realizar_jax.weights.lora import LoraArray
 from realizar_jax.weights.packed import PackedArray, Weight, format_of
 from realizar_jax.weights.rearranged import RearrangedArray
+from realizar_jax.weights.split import on_every_host
 from realizar_jax.weights.split_array import SplitArray
 
 
@@ -52,7 +53,7 @@ def weights_of(model: Model) -> Weights:
         )
     if is_traced(model):
         raise InputError("quantising and saving run on the host, so not under jit, vmap or grad")
-    return Weights(model.config, lambda name: _form(named[name]), lambda name: _download(named[name]))
+    return Weights(model.config, lambda name: _form(named[name]), lambda name: download(named[name]))
 
 
 def weights_under_edits(model: Model) -> Weights:
@@ -69,11 +70,11 @@ def _form(weight: Weight) -> Form:
     return Form(format_of(weight).name)
 
 
-def _download(weight: Weight) -> HostWeight:
+def download(weight: Weight) -> HostWeight:
     form = _form(weight)
     if isinstance(weight, PackedArray) and weight.type == form.type:
         return replace(
             HostWeight.from_bytes(weight.type, stored_shape(weight.shape, weight.type), weight.file_bytes()),
             columns=form.columns,
         )
-    return HostWeight.from_values(np.asarray(weight, cast(FloatFormat, FORMATS[form.type]).dtype))
+    return HostWeight.from_values(on_every_host(weight, cast(FloatFormat, FORMATS[form.type]).dtype))

@@ -276,11 +276,16 @@ def check_cache(model: Model, cache: Cache, batch: int) -> None:
         raise InputError(f"the cache has {cache.position.size} rows and the input has {batch}")
     if cache.layout.layer_windows != layer_windows(config) or (cache.reach is None) != (reach_for(config, 1) is None):
         raise InputError("the cache was made for another model, with other windows or another RoPE")
-    if cache.layout.heads != heads_of(model):
-        raise InputError("the cache is split among other devices than the model: use place(cache, model.device)")
+    if cache.layout.heads != heads_of(model) or _are_apart(cache.position, model.final_norm):
+        raise InputError("the cache is on other devices than the model: use place(cache, model.device)")
     for index, (layer, shapes) in enumerate(zip(cache.layers, _shapes(config, cache.layout, batch), strict=True)):
         if (found := (layer[0].shape, layer[1].shape)) != shapes:
             raise InputError(f"the cache was made for another model: layer {index} holds {found[0]}, {found[1]}")
+
+
+def _are_apart(*arrays: Any) -> bool:
+    placed = [each for each in arrays if not is_traced(each) and getattr(each, "committed", False)]
+    return len(placed) == 2 and placed[0].sharding.device_set != placed[1].sharding.device_set
 
 
 @functools.lru_cache(maxsize=64)

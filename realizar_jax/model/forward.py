@@ -20,8 +20,8 @@ from realizar_jax.model.positions import Tokens
 from realizar_jax.model.remat import rematerialised
 from realizar_jax.model.streaming import LayersInTurn
 from realizar_jax.model.taps import Plan, Taps, plans
-from realizar_jax.model.values import as_array, is_traced, select_tokens
-from realizar_jax.ops.mesh import laid_out, row_groups, shardings
+from realizar_jax.model.values import as_array, is_traced, readable, select_tokens
+from realizar_jax.ops.mesh import laid_out, row_groups
 from realizar_jax.ops.rowwise import one_number_each
 
 Logits = Literal["all", "last", "none"]
@@ -92,9 +92,7 @@ def forward(
     output = (_layer_by_layer if many else _in_one_program)(edited, source, cache, mask, positions, captures, logits)
     if output.logits is not None and not captures:  # Whoever captures may be looking for the NaN.
         inputs.check_finite(output.logits)
-    if (mesh := model.mesh) and mesh.is_multi_process and not is_traced(output):
-        return jax.device_put(output, shardings(output, mesh))  # A host can read an array only if it has all of it.
-    return output
+    return readable(output, model.mesh)
 
 
 def score(

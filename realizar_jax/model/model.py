@@ -99,6 +99,11 @@ class Model:
         return self.embedding if self.head is None else self.head
 
     @property
+    def weights_with_head(self) -> Mapping[str, Weight]:
+        """A tied embedding is there under both names."""
+        return {**self.weights, "head": self.output_head}
+
+    @property
     def without_layers(self) -> Self:
         """For a program that needs none: each argument costs time when it is traced, and again at every call."""
         return replace(self, layers=())
@@ -152,7 +157,7 @@ class Model:
     @functools.cached_property  # Every generation reports its kernels.
     def _unlike_matrices(self) -> list[Weight]:
         """One of each kind among those that are multiplied by."""
-        named = {**self.weights, "head": self.output_head}.items()
+        named = self.weights_with_head.items()
         matrices = [weight for name, weight in named if weight.shape[1:] and not name.endswith(("embedding", "conv"))]
         return list({signature(weight): weight for weight in matrices}.values())
 

@@ -6,6 +6,7 @@ together only if it is read or edited.
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, cast
@@ -30,8 +31,11 @@ from realizar_jax.weights.split_array import INPUTS, OUTPUTS, SplitArray
 
 
 def across_the_mesh[Half: Callable[..., Any]](half: Half) -> Half:
-    """For `half(weights, x, [cached,] context, taps, **rows)`, which gives `x` and any `cached`."""
-    kind, keeps_a_cache = half.__name__, "cached" in half.__annotations__
+    """For `half(weights, x, [cached,] context, taps, **rows)`, which gives `x` and any `cached`.
+
+    It must have the name of its weights in a `Layer`.
+    """
+    kind, signature = half.__name__, inspect.signature(half)
 
     def run(weights: Any, x: jax.Array, cached: list[Any], context: Context, taps: Taps, others: Any) -> Any:
         mesh = cast(Mesh, context.mesh)
@@ -50,7 +54,7 @@ def across_the_mesh[Half: Callable[..., Any]](half: Half) -> Half:
 
         cache_specs = [layer_specs(layer, mesh) for layer in cached]
         inputs = replace(weights, **specs), P(rows), cache_specs, P(rows), P(), P(rows)
-        outputs = (P(rows), *cache_specs) if keeps_a_cache else P(rows), P()
+        outputs = (P(rows), *cache_specs) if cached else P(rows), P()
         result, captured = on_each_device(on_this_device, mesh, inputs, outputs)(
             weights, x, cached, context, (taps.plan, taps.tokens), others
         )
@@ -58,12 +62,13 @@ def across_the_mesh[Half: Callable[..., Any]](half: Half) -> Half:
         return result
 
     @functools.wraps(half)
-    def anywhere(weights: Any, x: jax.Array, *args: Any, **named: Any) -> Any:
-        given = dict(zip(("cached", "context", "taps")[not keeps_a_cache :], args, strict=False)) | named
-        if getattr(given.get("context"), "mesh", None) is None:
-            return half(weights, x, *args, **named)
-        cached = [given.pop("cached")] if keeps_a_cache else []
-        return run(weights, x, cached, given.pop("context"), given.pop("taps", UNTAPPED), given)
+    def anywhere(*args: Any, **named: Any) -> Any:
+        given = signature.bind(*args, **named).arguments
+        if given["context"].mesh is None:
+            return half(*args, **named)
+        weights, x, context = map(given.pop, ("weights", "x", "context"))
+        cached = [given.pop("cached")] if "cached" in given else []
+        return run(weights, x, cached, context, given.pop("taps", UNTAPPED), given)
 
     return cast(Half, anywhere)
 

@@ -21,8 +21,11 @@ class LayersInTurn:
     def reach(self, index: int, x: jax.Array) -> tuple[jax.Array, Layer]:
         layers, streamed = self._layers, self._streamed
         if self._on_the_host:
-            first, following = streamed[:1] * (index == 0), [each for each in streamed if each > index][:1]
-            for each in (*first, *following * (index in streamed)):
+            later = [each for each in streamed if each > index]
+            starting = list(streamed[:1]) if index == 0 else []
+            if index in streamed:
+                starting += later[:1]
+            for each in starting:
                 x, self._arriving[each] = fetched(jax.lax.optimization_barrier((x, layers[each])))
         elif index in streamed:
             turn = streamed.index(index)

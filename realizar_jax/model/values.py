@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from realizar_jax.errors import InputError
+from realizar_jax.ops.mesh import shardings
 
 
 def is_traced(*trees: Any) -> bool:
@@ -44,6 +45,12 @@ def as_count(name: str, value: Any, least: int = 1, most: int = 2**30) -> int:
 def bucket(size: int, smallest: int) -> int:
     """The next power of two, so that many sizes share one compiled program."""
     return max(smallest, 1 << (size - 1).bit_length())
+
+
+def readable[Tree](result: Tree, mesh: jax.sharding.Mesh | None) -> Tree:
+    """A host can read an array only if it has all of it. Under jit, a result stays as it is split."""
+    is_spread = mesh and mesh.is_multi_process and not is_traced(result)
+    return jax.device_put(result, shardings(result, mesh)) if mesh and is_spread else result
 
 
 def signature(tree: Any) -> Hashable:

@@ -18,18 +18,29 @@ from realizar_jax.ops.operation import Arrays, Operation, PlainCall
 from realizar_jax.ops.options import Options
 from realizar_jax.weights.packed import static
 
-MAPPED = (ctypes.c_int64 * 2 * 256)()
-"""Where each such file begins and ends. No other pages are given back, since those of a copy would turn to zeros."""
+MAPPED = (ctypes.c_uint64 * 256)()
+"""The files whose pages may be given back. No others are, since those of a copy would turn to zeros.
+
+Each is one word, which a kernel reads at once: its address in units of 4 KiB, above its length in `FILE_UNIT`s.
+"""
+ADDRESS_UNIT, FILE_UNIT, LENGTH_BITS = 1 << 12, 1 << 16, 27
 _lock = threading.Lock()
 
 
-def allow_release(file: mmap.mmap) -> None:
-    start = np.frombuffer(file, np.uint8).ctypes.data
+def releasable(file: mmap.mmap) -> np.ndarray:
+    """The bytes of a file of whole `FILE_UNIT`s. It is in `MAPPED` for as long as any view of them lasts."""
+    data = np.frombuffer(file, np.uint8)
     with _lock:
-        if (free := next((span for span in MAPPED if not span[1]), None)) is None:
+        if 0 not in (entries := list(MAPPED)):
             raise UnsupportedError(f"at most {len(MAPPED)} streamed models can be held at once")
-        free[0], free[1] = start, start + len(file)
-    weakref.finalize(file, free.__setitem__, 1, 0)  # It runs before the file is unmapped.
+        MAPPED[index := entries.index(0)] = data.ctypes.data // ADDRESS_UNIT << LENGTH_BITS | len(file) // FILE_UNIT
+    weakref.finalize(data, _forget, index, file)
+    return data
+
+
+def _forget(index: int, file: mmap.mmap) -> None:
+    """It holds the `file`, so that nothing else can be mapped there before the entry is gone."""
+    MAPPED[index] = 0
 
 
 @jax.tree_util.register_dataclass

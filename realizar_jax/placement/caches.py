@@ -11,7 +11,8 @@ from realizar_jax.model.cache_layers import LayerCache, Recurrent
 from realizar_jax.model.placement import Where, count_parts, mesh_at
 from realizar_jax.model.splits import Heads
 from realizar_jax.ops.mesh import shardings
-from realizar_jax.weights.split_array import on_every_host
+from realizar_jax.placement.devices import moved
+from realizar_jax.weights.split import on_every_host
 
 
 def move_cache(cache: Cache, where: Where) -> Cache:
@@ -22,7 +23,7 @@ def move_cache(cache: Cache, where: Where) -> Cache:
         cache = jax.tree.map(on_every_host, cache)
         layers = tuple(map(functools.partial(_dealt_again, before, after), cache.layers))
         cache = replace(cache, layers=layers, layout=replace(cache.layout, heads=after if after.parts > 1 else None))
-    return jax.device_put(cache, where if mesh is None else shardings(cache, mesh), may_alias=False)
+    return jax.tree.map(moved, cache, shardings(cache, mesh) if mesh else jax.tree.map(lambda _: where, cache))
 
 
 def _dealt_again(before: Heads, after: Heads, layer: LayerCache) -> LayerCache:

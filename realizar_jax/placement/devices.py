@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -12,9 +12,9 @@ import psutil
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from realizar_jax.errors import InputError, UnsupportedError
-from realizar_jax.model.placement import Where, devices_at, first_device
+from realizar_jax.model.placement import Where, devices_at, first_device, mesh_at
 from realizar_jax.model.values import as_count
-from realizar_jax.weights.split import DATA, MODEL
+from realizar_jax.weights.split import DATA, MODEL, on_every_host
 
 _MOST_DEVICES = 1 << 12
 _FOR_A_CARD = ": install the `cuda12` or `cuda13` extra for an NVIDIA card, and check its driver and JAX_PLATFORMS"
@@ -73,12 +73,18 @@ def mesh_sizes(mesh: Any) -> dict[str, int]:
     return {name: as_count(f"the mesh's {name} axis", sizes[name], most=_MOST_DEVICES) for name in sorted(sizes)}
 
 
-def resolve_where(device: "str | jax.Device | None", mesh: Mesh | Mapping[str, int] | None) -> Where:
+def resolve_where(device: "str | Where | None", mesh: Mesh | Mapping[str, int] | None) -> Where:
+    if mesh is None and isinstance(device, jax.NamedSharding):
+        device, mesh = None, mesh_at(device)
     if mesh is None:
-        return resolve_device(device)
+        return resolve_device(cast(str, device))
     if device is not None and (isinstance(mesh, Mesh) or not isinstance(device, str) or ":" in device):
         raise InputError(f"a mesh has its own devices: beside its sizes, device can name a platform, not {device!r}")
-    return jax.NamedSharding(resolve_mesh(mesh, device), jax.P())
+    mesh = resolve_mesh(mesh, device)
+    hosts = {each.process_index for each in mesh.devices.flat}
+    if hosts != {jax.process_index()} and len(hosts) < jax.process_count():
+        raise InputError(f"a mesh must have devices of all {jax.process_count()} hosts, or of this one alone")
+    return jax.NamedSharding(mesh, jax.P())
 
 
 def free_bytes(where: Where) -> int:
@@ -111,3 +117,10 @@ def from_every_host(value: Any, where: Where) -> np.ndarray:
     from jax.experimental import multihost_utils
 
     return multihost_utils.process_allgather(value)
+
+
+def moved(array: Any, where: Where) -> jax.Array:
+    """A copy. JAX moves an array between hosts only within one mesh."""
+    source = mesh_at(array.sharding) if isinstance(array, jax.Array) else None
+    crosses = source != mesh_at(where) and (spans_hosts(where) or (source and source.is_multi_process))
+    return jax.device_put(on_every_host(array) if crosses else array, where, may_alias=False)

@@ -17,7 +17,7 @@ from realizar_jax.ops.mesh import count_groups, row_groups
 from realizar_jax.placement.layouts import outline_bytes
 from realizar_jax.placement.pace import SHORTEST_CACHE, cache_length, pace_of
 
-_RUNTIME_BYTES, _BYTES_A_LAYER, _CUDA_PLUGIN_BYTES = 320_000_000, 2_000_000, 330_000_000
+_RUNTIME_BYTES, _BYTES_A_LAYER, _CUDA_PLUGIN_BYTES = 345_000_000, 2_000_000, 330_000_000
 
 
 @dataclass(frozen=True)

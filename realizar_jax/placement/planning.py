@@ -15,6 +15,7 @@ from realizar_jax.placement.pace import SHORTEST_CACHE
 
 SHARE_OF_FREE = 0.9
 USUAL_CONTEXT = 2048
+_LEAST_BUDGET = 1e5  # Anything less was meant in another unit.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,15 +72,24 @@ class MemoryPlan:
 
 
 def as_budget(given: Any) -> int:
-    if not isinstance(given, numbers.Real) or isinstance(given, bool) or not 1 <= float(given) < 2**62:
+    if not isinstance(given, numbers.Real) or isinstance(given, bool) or not _LEAST_BUDGET <= float(given) < 2**62:
         raise InputError(f"memory_budget must be a number of bytes, such as 8e9, not {given!r}")
     return int(float(given))
 
 
 def make_plan(
-    outlines: Mapping[str, Any], footprint: Footprint, budget: int, batch: int = 1, context: int | None = None
+    outlines: Mapping[str, Any],
+    footprint: Footprint,
+    budget: int,
+    batch: int = 1,
+    context: int | None = None,
+    *,
+    is_limit: bool,
 ) -> MemoryPlan:
-    """With no `context`, it streams only if it must, and then leaves room for the usual one if it can."""
+    """With no `context`, it leaves room for the usual one if it can.
+
+    If the budget is no limit to later work, it streams only a model that does not fit beside the shortest cache.
+    """
     batch, most = as_count("batch", batch), footprint.config.context_length
     held, available = held_bytes(outlines, footprint.platform), budget - footprint.runtime
     layers, sizes = footprint.config.layers, layer_bytes(outlines)
@@ -90,7 +100,8 @@ def make_plan(
 
     all_that_can = spaced(0 if footprint.mesh else layers)
     if context is None:
-        fitting = (footprint.longest_context(batch, available - held(each)) for each in ((), all_that_can))
+        tried = [all_that_can] if is_limit else [(), all_that_can]
+        fitting = (footprint.longest_context(batch, available - held(each)) for each in tried)
         context = min(next(filter(None, fitting), SHORTEST_CACHE), USUAL_CONTEXT, most)
     elif (context := as_count("context", context)) > most:
         raise InputError(f"{context} tokens do not fit in the model's context of {most}")

@@ -11,7 +11,7 @@ import numpy as np
 from realizar_jax.display import size
 from realizar_jax.errors import FileError
 from realizar_jax.ops.cache_folder import cache_folder
-from realizar_jax.ops.pages import allow_release
+from realizar_jax.ops.pages import FILE_UNIT, releasable
 from realizar_jax.placement.heap import prefer_huge_pages
 
 
@@ -23,15 +23,15 @@ class Spill:
     """For arrays of these sizes, in this order. The disk is free again once none is held, or the process ends."""
 
     def __init__(self, sizes: Mapping[str, int]) -> None:
-        *starts, self._size = itertools.accumulate(map(_in_pages, sizes.values()), initial=0)
-        self._starts = dict(zip(sizes, starts, strict=True))
+        *starts, end = itertools.accumulate(map(_in_pages, sizes.values()), initial=0)
+        self._starts, self._size = dict(zip(sizes, starts, strict=True)), end + -end % FILE_UNIT
         with self._writing():
             cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
             self._file.truncate(self._size)
-            self._mapped = mmap.mmap(self._file.fileno(), self._size, access=mmap.ACCESS_READ)
-        prefer_huge_pages(self._mapped)
-        allow_release(self._mapped)
+            mapped = mmap.mmap(self._file.fileno(), self._size, access=mmap.ACCESS_READ)
+        prefer_huge_pages(mapped)
+        self._bytes = releasable(mapped)
 
     def keep(self, name: str, array: np.ndarray) -> np.ndarray:
         """Written and not stored through the mapping, where a full disk would kill the process."""
@@ -40,7 +40,7 @@ class Spill:
             self._file.seek(start)
             self._file.write(np.ascontiguousarray(array).view(np.uint8).data)
             self._file.flush()
-        return np.frombuffer(self._mapped, array.dtype, array.size, start).reshape(array.shape)
+        return self._bytes[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
 
     def close(self) -> None:
         """The arrays stay valid."""

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from realizar_jax.model.placement import Where, first_device
+from realizar_jax.model.placement import Where
 from realizar_jax.placement.heap import prefer_huge_pages
-from realizar_jax.placement.layouts import packed_as, plain_outline
+from realizar_jax.placement.layouts import packed_as
 from realizar_jax.weights.host import HostWeight
 from realizar_jax.weights.packed import Weight, unwrapped
 from realizar_jax.weights.split import MODEL
@@ -26,11 +26,6 @@ class Uploader:
     def __init__(self, where: Where) -> None:
         self._where = where
         self._slab = np.empty(0, np.uint8)
-
-    def put(self, type_name: str, shape: tuple[int, ...], raw: np.ndarray) -> Weight:
-        """`raw` is copied."""
-        outline = plain_outline(type_name, shape, first_device(self._where).platform)
-        return self.whole(outline, HostWeight.from_bytes(type_name, shape, raw))
 
     def whole(self, outline: Any, weight: HostWeight) -> Weight:
         data = packed_as(unwrapped(outline), weight, self._allocate_zeros)

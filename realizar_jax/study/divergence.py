@@ -8,18 +8,19 @@ quantised, so where those are known to differ, any error is a fault.
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from realizar_jax.loading.weights import download
 from realizar_jax.study.corpus import Corpus, spelling
 from realizar_jax.study.sides import ModelSide, Side
-from realizar_jax.study.tallies import SiteTally, beside
+from realizar_jax.study.tallies import SiteTally
 from realizar_jax.text.tokenizer import Tokenizer
 from realizar_jax.weights.formats import FloatFormat
-from realizar_jax.weights.packed import Weight, format_of, unwrapped
+from realizar_jax.weights.lora import LoraArray
+from realizar_jax.weights.packed import Weight, format_of
 
 # The relative error that a precision, or a type of cache, adds to a site.
 _ROUNDING = {"fast": 2e-2, "int8": 2e-2, "bfloat16": 8e-3, "float16": 1e-3}
@@ -175,8 +176,8 @@ def first(
     )
 
 
-def _weights(side: Side) -> dict[str, Weight]:
-    return {**side.model.weights, "head": side.model.output_head} if isinstance(side, ModelSide) else {}
+def _weights(side: Side) -> Mapping[str, Weight]:
+    return side.model.weights_with_head if isinstance(side, ModelSide) else {}
 
 
 def _vectors_differ(*pair: Weight | None) -> bool:
@@ -189,7 +190,7 @@ def _vectors_differ(*pair: Weight | None) -> bool:
 
 def _stored_rounding(reference: Weight | None, candidate: Weight) -> float:
     """The reference counts as the truth, so its type matters only beside a candidate that is quantised too."""
-    if reference is not None and _identical(unwrapped(reference), unwrapped(candidate)):
+    if reference is not None and _identical(reference, candidate):
         return 0.0
     if reference is None or isinstance(format_of(candidate), FloatFormat):
         return _type_rounding(candidate)
@@ -203,10 +204,10 @@ def _type_rounding(weight: Weight) -> float:
     return 2 * 2 ** (-8 * format.block_bytes / format.block)
 
 
-def _identical(one: Any, other: Any) -> bool:
-    flatten: Any = jax.tree.flatten
-    (ours, layout), (theirs, other_layout) = flatten(one), flatten(other)
-    return layout == other_layout and all(a is b or _equal(a, beside(b, a)) for a, b in zip(ours, theirs, strict=True))
-
-
-_equal = jax.jit(jnp.array_equal)
+def _identical(*pair: Weight) -> bool:
+    """Under any adapter, and however each is laid out or split."""
+    one, other = (weight.data if isinstance(weight, LoraArray) else weight for weight in pair)
+    if one is other or format_of(one) != format_of(other):
+        return one is other
+    ours, theirs = download(one), download(other)
+    return ours.form == theirs.form and np.array_equal(ours.raw, theirs.raw)

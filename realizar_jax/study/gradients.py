@@ -14,6 +14,7 @@ from realizar_jax.model.capture import Capture, in_order
 from realizar_jax.model.forward import Logits, forward
 from realizar_jax.model.model import Model, check_model
 from realizar_jax.model.sites import Patterns, as_patterns, matching
+from realizar_jax.model.values import readable
 
 
 @jax.tree_util.register_dataclass
@@ -57,4 +58,4 @@ def site_gradients(
         return value, output.captured
 
     (value, captured), gradients = jax.value_and_grad(measured, has_aux=True)(zeros)
-    return SiteGradients(value, captured, in_order(model.config, gradients))
+    return readable(SiteGradients(value, captured, in_order(model.config, gradients)), model.mesh)

@@ -24,6 +24,7 @@ from realizar_jax.model.forward import forward
 from realizar_jax.model.model import Model
 from realizar_jax.model.sites import all_sites
 from realizar_jax.ops.options import Precision
+from realizar_jax.placement.devices import moved
 from realizar_jax.study.corpus import Corpus
 from realizar_jax.study.setups import Setup, prepared, setup_of
 from realizar_jax.text.tokenizer import Tokenizer
@@ -67,7 +68,8 @@ class ModelSide:
         def read(span: range, sites: tuple[str, ...], inputs: Arrays) -> Arrays:
             nonlocal cache
             way = _in_steps if decode and span.stop > corpus.scored.start else _at_once
-            found, cache = way(model, row[span], cache, jax.device_put(dict(inputs), model.device), sites)
+            here = {site: moved(array, model.device) for site, array in inputs.items()}
+            found, cache = way(model, row[span], cache, here, sites)
             return found
 
         return read

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from realizar_jax.errors import InputError
+from realizar_jax.model.placement import mesh_at
+from realizar_jax.placement.devices import moved
 
 
 class Scores(NamedTuple):
@@ -101,9 +103,13 @@ class SiteTally:
 
 
 def beside(array: Any, other: Any) -> Any:
-    """On the device that `other` is on."""
+    """On the devices that `other` is on."""
     apart = isinstance(array, jax.Array) and isinstance(other, jax.Array) and array.devices() != other.devices()
-    return jax.device_put(array, other.sharding) if apart else array
+    return (
+        moved(array, jax.NamedSharding(mesh, jax.P()) if (mesh := mesh_at(other.sharding)) else other.device)
+        if apart
+        else array
+    )
 
 
 @jax.jit

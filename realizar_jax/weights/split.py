@@ -142,3 +142,10 @@ def taken(x: Any, indices: Any, axis: int, fill: int = 0) -> Any:
     found = x[*before, indices.clip(0)]
     found[*before, indices < 0] = fill
     return found
+
+
+def on_every_host(array: Any, dtype: Any = None) -> np.ndarray:
+    """If several hosts hold parts of it, all must call this."""
+    if not getattr(array, "is_fully_addressable", True):
+        array = jax.device_put(array, jax.NamedSharding(array.sharding.mesh, jax.P()))
+    return np.asarray(array, dtype)

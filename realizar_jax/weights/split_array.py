@@ -13,7 +13,7 @@ from realizar_jax.weights.formats import FORMATS
 from realizar_jax.weights.host import Columns, HostWeight, stored_shape
 from realizar_jax.weights.packed import PackedArray, Weight, WrappedArray, as_float32, static, take_rows
 from realizar_jax.weights.rearranged import RearrangedArray
-from realizar_jax.weights.split import Cover, Split, cover, taken
+from realizar_jax.weights.split import Cover, Split, cover, on_every_host, taken
 
 OUTPUTS, INPUTS = 0, -1
 """The axes that can be split. The first is also that of a stack's experts."""
@@ -94,9 +94,3 @@ class SplitArray(WrappedArray):
 
     def _in_order(self, values: jax.Array) -> jax.Array:
         return self.columns.restored(values) if self.columns else values
-
-
-def on_every_host(array: Any) -> np.ndarray:
-    if not getattr(array, "is_fully_addressable", True):
-        array = jax.device_put(array, jax.NamedSharding(array.sharding.mesh, jax.P()))
-    return np.asarray(array)

@@ -12,7 +12,7 @@ def zeros(*shape):
 
 @pytest.fixture
 def no_uploads(monkeypatch):
-    monkeypatch.setattr(Uploader, "put", lambda *_: pytest.fail("a weight was uploaded before the refusal"))
+    monkeypatch.setattr(Uploader, "whole", lambda *_: pytest.fail("a weight was uploaded before the refusal"))
 
 
 def edit_tensors(folder, changes):

@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.shapes import uploaded
 from realizar_jax.ops import Attend, Options, Project, Recur
-from realizar_jax.placement.upload import Uploader
 from realizar_jax.weights.formats import FORMATS
 from realizar_jax.weights.random import random_matrix
 
 
 def packed(name, rows, columns, rng):
     raw = random_matrix(FORMATS[name], (rows, columns), rng)
-    return Uploader(jax.devices("cpu")[0]).put(name, (rows, columns), raw)
+    return uploaded(name, (rows, columns), raw, jax.devices("cpu")[0])
 
 
 def normal(rng, *shape):
@@ -41,8 +41,10 @@ def projection(types, rows, columns, shape, *, precision="fast", norm=False, bia
 def routed(types, experts, rows, columns, choice, **fused):
     """A projection by stacks, for tokens `[batch, tokens]` that make these choices."""
     call = projection(types, [rows] * len(types), columns, np.shape(choice), gated=len(types) == 2, **fused)
-    rng, shape, uploader = np.random.default_rng(1), (experts, rows, columns), Uploader(jax.devices("cpu")[0])
-    stacks = tuple(uploader.put(name, shape, random_matrix(FORMATS[name], shape, rng)) for name in types)
+    rng, shape = np.random.default_rng(1), (experts, rows, columns)
+    stacks = tuple(
+        uploaded(name, shape, random_matrix(FORMATS[name], shape, rng), jax.devices("cpu")[0]) for name in types
+    )
     return replace(call, weights=stacks, choice=np.asarray(choice, np.int32))
 
 

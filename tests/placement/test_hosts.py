@@ -58,6 +58,13 @@ def test_logits_and_tokens_match_one_device(variants, tmp_path):
             np.testing.assert_array_equal(found["tokens"], tokens)
 
 
+def test_each_host_gets_the_whole_of_what_is_split(tmp_path):
+    with two_hosts("-m", host.__name__, "keep", tmp_path, devices=1) as hosts:
+        outputs(hosts)
+    first, second = ((tmp_path / index / "adapter_model.safetensors").read_bytes() for index in "01")
+    assert first == second
+
+
 def test_the_example_in_the_manual(smollm2, tmp_path):
     save_tiny(folder := tmp_path / "model", "llama", vocab_size=49152, num_hidden_layers=1)
     for name in ("tokenizer.json", "tokenizer_config.json"):

@@ -1,5 +1,6 @@
 """Plans, against what is then really allocated."""
 
+import ast
 import sys
 from dataclasses import replace
 
@@ -14,6 +15,8 @@ from benchmarks import plans
 from benchmarks.shapes import shortened
 from realizar_jax.formats.tensor import Tensor
 from realizar_jax.generation import room
+from realizar_jax.generation.request import make_request
+from realizar_jax.loading import uploading
 from realizar_jax.loading.presets import PRESETS
 from realizar_jax.loading.saving import write
 from realizar_jax.loading.synthetic import random_weights
@@ -65,12 +68,17 @@ def test_the_longest_context_and_largest_batch_just_fit(budget, batch, context):
         assert plan.longest_context == 4096 or not fits(batch, plan.longest_context + 1)
 
 
-def test_by_default_a_model_is_streamed_only_if_it_must_be():
-    least = plan_7b(context=256, memory_budget=80e9).total
-    assert [(plan.mode, plan.context) for plan in (plan_7b(memory_budget=least + more) for more in (0, -1))] == [
-        ("resident", 256),
-        ("streamed", 2048),
-    ]
+def test_with_no_budget_a_model_is_streamed_only_if_it_must_be(monkeypatch):
+    least, found = plan_7b(context=256, device="cpu", memory_budget=80e9).total, []
+    for free in (least + 10, least - 10):
+        monkeypatch.setattr(uploading, "free_bytes", lambda _, free=free: free / 0.9)
+        found.append(((plan := plan_7b(device="cpu")).mode, plan.context))
+    assert found == [("resident", 256), ("streamed", 2048)]
+
+
+def test_a_larger_budget_never_leaves_less_room():
+    contexts = [plan_7b(memory_budget=budget).context for budget in np.arange(1e9, 7e9, 2e8)]
+    assert contexts == sorted(contexts) and contexts[0] < contexts[-1] == 2048
 
 
 @pytest.mark.parametrize(
@@ -78,6 +86,7 @@ def test_by_default_a_model_is_streamed_only_if_it_must_be():
     [
         ({"memory_budget": "8GB"}, "number of bytes"),
         ({"memory_budget": float("nan")}, "number of bytes"),
+        ({"memory_budget": 8}, "number of bytes"),
         ({"context": 5000}, "context of 4096"),
         ({"batch": 0}, "batch must be"),
         ({"mesh": {"tensor": 2}}, "axes named 'data' and 'model'"),
@@ -116,6 +125,27 @@ def test_a_list_runs_in_as_many_slots_as_the_budget_has_room_for(roomy, room_for
         rj.generate(model, np.array(PROMPTS), max_new_tokens=3)
 
 
+@pytest.mark.parametrize("options", [{"slots": 2}, {"slots": 1, "dtype": "float32"}], ids=str)
+def test_the_room_that_a_refusal_advises_is_enough(options):
+    def request(room_for):
+        budget = rj.plan(WIDE_HEADS, batch=room_for[0], context=room_for[1], device="cpu").total
+        model = rj.random_model(WIDE_HEADS, device="cpu", memory_budget=budget, room_for=room_for)
+        return make_request(model, np.full(3, 1500), max_new_tokens=2, **options)
+
+    with pytest.raises(rj.MemoryBudgetError) as refusal:
+        request((options["slots"], 1536))
+    assert request(ast.literal_eval(str(refusal.value).partition("room_for=")[2])).cache_length >= 1536
+
+
+@pytest.mark.slow
+def test_a_conversations_cache_grows_only_as_far_as_the_budget_allows(smollm2):
+    config, kept = replace(WIDE_HEADS, vocab_size=49152, context_length=8192), rj.PrefixCache()
+    budget, tokenizer = rj.plan(config, context=768, device="cpu").total, rj.load_tokenizer(smollm2)
+    model = rj.random_model(config, device="cpu", memory_budget=budget)
+    turns = [rj.complete(model, tokenizer, " a" * count, max_new_tokens=1, cache=kept) for count in (520, 530)]
+    assert [turn.stats.prompt_tokens for turn in turns] == [520, 10]
+
+
 def test_little_free_memory_shortens_the_cache_and_refuses_nothing(roomy, monkeypatch):
     monkeypatch.setattr(room, "free_bytes", lambda _: 1)
     assert rj.generate(roomy, [[5]], max_new_tokens=600, eos=range(512)).cache.length == 768
@@ -142,7 +172,7 @@ def test_place_keeps_edits_adapters_and_options(roomy):
 )
 def test_a_plan_is_within_a_tenth_of_the_peak(config, batch, context, streams, tmp_path):
     path = write(random_weights(config, "Q4_K_M"), tmp_path / "model.gguf")
-    least = rj.plan(path, batch=batch, context=context, device="cpu", memory_budget=1).total
+    least = rj.plan(path, batch=batch, context=context, device="cpu", memory_budget=1e6).total
     found = plans.measure(path, batch, context, device="cpu", memory_budget=least if streams else None)
     assert found["mode"] == ("streamed" if streams else "resident")
     assert found["planned"] == pytest.approx(found["peak"], rel=0.1)

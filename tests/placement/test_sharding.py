@@ -206,6 +206,20 @@ def test_quantising_keeps_the_weights_split(dense):
     assert_close(rj.forward(found, TOKENS).logits, rj.forward(expected, TOKENS).logits)
 
 
+def test_compare_knows_split_weights_for_the_same():
+    one = rj.random_model(replace(PRESETS["tiny"], layers=1), precision="exact")
+    faulty = rj.place(one, {"model": 3}).with_edits(rj.edits.scale("layers.0.mlp.out", 1.03))
+    assert rj.compare(faulty, one, list(range(8))).divergence.site == "layers.0.mlp.out"
+
+
+def test_what_is_on_other_devices_is_named_or_placed(dense):
+    rows, cache = rj.place(dense[0], ROWS), rj.init_cache(dense[0], 4, 16)
+    with pytest.raises(rj.InputError, match=r"use place\(cache, model.device\)"):
+        rj.forward(rows, TOKENS, cache)
+    moved = rj.place({"cache": cache, "vector": dense[0].final_norm}, rows.device)
+    assert moved["cache"].layers[0].keys.sharding.spec[0] == "data" and moved["vector"].sharding == rows.device
+
+
 def test_a_mesh_of_jaxs_own_is_taken_and_explicit_axes_are_named(twins):
     mesh = jax.make_mesh((2, 4), ("data", "model"))
     model = rj.place(twins("qwen2")[0], mesh)

@@ -32,7 +32,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads the memory 
 def short_by(layers, config=CONFIG):
     """Arguments whose budget lacks a little less than that many layers."""
     whole = rj.plan(config, batch=2, context=256, device="cpu", memory_budget=1e12)
-    least = rj.plan(config, batch=2, context=256, device="cpu", memory_budget=1)
+    least = rj.plan(config, batch=2, context=256, device="cpu", memory_budget=1e6)
     budget = whole.total - int((layers - 0.3) * least.streamed_bytes / config.layers)
     return {"device": "cpu", "memory_budget": budget, "room_for": (2, 256)}
 
@@ -103,13 +103,12 @@ def test_the_coming_layer_is_read_from_the_disk_though_nothing_touches_it(stream
         ctypes.c_size_t(array.nbytes),
         (ctypes.c_uint8 * 64)(),
     )
-    first, end = next(span for span in MAPPED if span[0] <= address.value < span[1])
 
     def is_cached():
         assert libc.mincore(address, size, flags) == 0
         return all(flag & 1 for flag in flags[: array.nbytes // mmap.PAGESIZE])
 
-    libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(end - first), mmap.MADV_DONTNEED)
+    turn_pages(jnp.zeros((1, 1, 1)), done=streamed.layers, coming=()).block_until_ready()
     for link in Path("/proc/self/fd").iterdir():
         if link.exists() and str(link.readlink()).startswith(str(cache_folder())):
             os.fsync(int(link.name))
@@ -166,9 +165,9 @@ def test_a_full_disk_is_named(monkeypatch):
 def test_the_file_goes_with_the_model(monkeypatch, tmp_path):
     monkeypatch.setenv("REALIZAR_CACHE", str(tmp_path))
     gc.collect()
-    before = sum(end > 0 for _, end in MAPPED)
+    before = np.count_nonzero(MAPPED)
     model = rj.random_model(CONFIG, **short_by(3))
-    assert sum(end > 0 for _, end in MAPPED) == before + 1 and not any(tmp_path.iterdir())
+    assert np.count_nonzero(MAPPED) == before + 1 and not any(tmp_path.iterdir())
     del model
     gc.collect()
-    assert sum(end > 0 for _, end in MAPPED) == before
+    assert np.count_nonzero(MAPPED) == before

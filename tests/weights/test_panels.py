@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from realizar_jax.placement.upload import Uploader
+from benchmarks.shapes import uploaded
 from realizar_jax.weights.formats import FORMATS
 from tests.weights.references import any_finite_bytes, assert_same_bits, dequantize
 
@@ -24,7 +24,7 @@ def assert_holds(weight, raw):
 )
 def test_panels_hold_the_bits_of_the_reference(name, shape):
     raw = any_finite_bytes(name, np.prod(shape[:-1]), shape[-1], 0)
-    assert_holds(Uploader(CPU).put(name, shape, raw), raw)
+    assert_holds(uploaded(name, shape, raw, CPU), raw)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -33,7 +33,7 @@ def test_a_matrix_takes_the_bytes_of_its_file_and_keeps_no_view_of_it(name):
         0, 256, (1024, 4096 // FORMATS[name].block * FORMATS[name].block_bytes), "B"
     )
     original = raw.copy()
-    weight = Uploader(CPU).put(name, (1024, 4096), raw)
+    weight = uploaded(name, (1024, 4096), raw, CPU)
     raw[...] = 0
     assert weight.nbytes == raw.nbytes
     assert np.array_equal(weight.file_bytes(), original)
@@ -42,4 +42,4 @@ def test_a_matrix_takes_the_bytes_of_its_file_and_keeps_no_view_of_it(name):
 @pytest.mark.parametrize("name", ["BF16", "Q8_0", "MXFP4"])
 def test_vectors_become_float32(name):
     raw = any_finite_bytes(name, 1, 64, 0)
-    assert_same_bits(Uploader(CPU).put(name, (64,), raw.ravel()), dequantize(name, raw)[0])
+    assert_same_bits(uploaded(name, (64,), raw.ravel(), CPU), dequantize(name, raw)[0])

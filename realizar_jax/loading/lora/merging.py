@@ -14,6 +14,7 @@ from realizar_jax.loading.weights import Weights, weights_under_edits
 from realizar_jax.model.model import Model, check_model
 from realizar_jax.model.values import is_traced
 from realizar_jax.weights.host import Form, HostWeight
+from realizar_jax.weights.split import on_every_host
 
 _PACKED_TYPE = "Q8_0"  # Coarser types round most of a small update away.
 _MOST_ROUNDING = 0.5  # As a share of the update.
@@ -36,7 +37,7 @@ def merge(model: Model, adapter: Adapter, *, weights: str | None = None) -> Mode
 
     @functools.lru_cache(maxsize=1)
     def exact(name: str) -> HostWeight:
-        a, b = (np.asarray(factor, np.float32) for factor in jax.tree.leaves(factors[name]))
+        a, b = (on_every_host(factor, np.float32) for factor in jax.tree.leaves(factors[name]))
         values = np.float32(factors[name].scale) * b @ a
         squares["update"] += float(np.vdot(values, values))
         values += base.read(name).values()

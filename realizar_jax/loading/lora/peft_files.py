@@ -31,6 +31,7 @@ from realizar_jax.model.values import is_traced
 from realizar_jax.weights.host import HostWeight
 from realizar_jax.weights.lora import Factors
 from realizar_jax.weights.packed import take_rows
+from realizar_jax.weights.split import on_every_host
 
 SETTINGS, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -86,7 +87,7 @@ def save(adapter: Adapter, path: Destination, *, base_model: str | None = None) 
         raise InputError("saving runs on the host, so not under jit, vmap or grad")
     if not isinstance(base_model, str | None) or not adapter.factors:
         raise InputError("save takes an adapter with factors in it, a path and, as `base_model=`, a string")
-    factors = jax.tree.map(lambda factor: np.asarray(factor, np.float32), adapter.factors)
+    factors = jax.tree.map(lambda factor: on_every_host(factor, np.float32), adapter.factors)
     if broken := [name for name, each in factors.items() if not np.isfinite(each.a).all() & np.isfinite(each.b).all()]:
         raise NumericalError(f"the adapter's factors for {broken[0]} are not finite, so nothing was saved")
 
@@ -212,7 +213,7 @@ def _check_shapes(what: str, place: Place, a: np.ndarray, b: np.ndarray) -> None
 
 def _check_the_rest(path: Path, tensors: Mapping[str, Tensor], model: Model) -> None:
     """PEFT saves a copy of an embedding or head that has factors. One that has been changed must not be dropped."""
-    weights = {**model.weights, "head": model.output_head}
+    weights = model.weights_with_head
     places = {place.name(): place for place in _places(model.config) if place.layer is None}
     for name, tensor in tensors.items():
         if (place := places.get(name.replace(".base_layer.", "."))) is None:

@@ -14,7 +14,7 @@ from realizar_jax.ops.cpu.emit import I8, I32, I64, Code, Value, Variable
 from realizar_jax.ops.cpu.library import instruction_set, register
 from realizar_jax.ops.cpu.xla_abi import Handler
 from realizar_jax.ops.operation import Arrays
-from realizar_jax.ops.pages import MAPPED, TurnPages
+from realizar_jax.ops.pages import ADDRESS_UNIT, FILE_UNIT, LENGTH_BITS, MAPPED, TurnPages
 
 _MADV_POPULATE_READ, _MREMAP_MAYMOVE = 22, 1
 _HUGE_PAGE = 1 << 21
@@ -39,8 +39,10 @@ def write_turn(module: ir.Module, name: str, isa: object, done: tuple[int, ...],
     def next_array() -> Iterator[tuple[Value, Value, Value]]:
         """If it lies in one of the files: its address, and where that file begins and ends."""
         array = Value(code, code.builder.ptrtoint(code.next_argument().data.raw, I64))
-        with code.loop(ctypes.sizeof(MAPPED), step=16) as offset:
-            first, end = ((mapped + offset + field).load(I64) for field in (0, 8))
+        with code.loop(ctypes.sizeof(MAPPED), step=8) as offset:
+            entry = Value(code, code.builder.load_atomic((mapped + offset).raw, "acquire", 8, typ=I64))
+            first = (entry >> LENGTH_BITS) * ADDRESS_UNIT
+            end = first + (entry & (1 << LENGTH_BITS) - 1) * FILE_UNIT
             with code.when((array >= first) & (array < end)):
                 yield array, first, end
 

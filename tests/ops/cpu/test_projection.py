@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.shapes import uploaded
 from realizar_jax.ops import Options, cpu
 from realizar_jax.ops.projection import project_unfused, round_activations
-from realizar_jax.placement.upload import Uploader
 from realizar_jax.weights.formats import FORMATS
 from tests.ops.calls import on_kernels, projection, relative_error
 from tests.weights.references import BLOCK_TYPES, dequantize
@@ -106,7 +106,7 @@ def test_the_largest_codes_and_activations_do_not_overflow(each_isa, name, token
     ).copy()
     for field in {"d", "dmin"} & set(format.spans):
         blocks[..., format.spans[field]] = np.float16([0.5]).view(np.uint8)
-    weight = Uploader(jax.devices("cpu")[0]).put(name, (256, 256), blocks)
+    weight = uploaded(name, (256, 256), blocks, jax.devices("cpu")[0])
     call = projection([name], [256], 256, (tokens, 1))
     x = np.float32([1, -1] * (tokens // 2)).reshape(tokens, 1, 1).repeat(256, 2)
     assert_agrees(replace(call, x=x, weights=(weight,), real=np.ones((tokens, 1), bool)))
