@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from realizar_jax.ops.cache_folder import cache_folder
+
 _IDENTITY = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
 
 
@@ -40,3 +42,11 @@ def others_seconds(cores: Sequence[int], children: Iterable[int]) -> float:
         ticks -= sum(map(int, Path(f"/proc/{child}/stat").read_text().rpartition(")")[2].split()[11:13]))
     own = os.times()
     return ticks / os.sysconf("SC_CLK_TCK") - (own.user + own.system + own.children_user + own.children_system)
+
+
+def drop_streamed_pages() -> None:
+    """This process's streamed layers must then come from the disk, as where memory is really short."""
+    for link in Path("/proc/self/fd").iterdir():
+        if link.exists() and link.readlink().is_relative_to(cache_folder()):
+            os.fsync(int(link.name))
+            os.posix_fadvise(int(link.name), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -231,6 +231,8 @@ def streaming() -> Iterator[Row]:
     for title, work, arguments, effort, measure in (
         ("Prefill of 512", "prefill", {"tokens": 512}, USUAL, Measure.RATE),
         ("Decode", "decode", {"tokens": 16}, Effort(5), Measure.RATE),
+        ("Prefill of 512 from the disk", "prefill_from_disk", {"tokens": 512}, Effort(2), Measure.RATE),
+        ("One token from the disk", "prefill_from_disk", {"tokens": 1}, Effort(5), Measure.RATE),
         (
             "Peak memory for 128 tokens after 512",
             "answer",

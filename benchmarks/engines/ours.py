@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import realizar_jax as rj
-from benchmarks import engines, prompts
+from benchmarks import engines, machine, prompts
 from benchmarks.engines import STUDY_PROMPT, Call, Meter, on_the_clock, random_ids
 
 _OUTPUTS, _OPENING = "layers.*.output", "Once"
@@ -34,6 +34,11 @@ def prefill(call: Call, tokens: int, **loading: Any) -> Meter:
     model = _load(call.path, **loading)
     ids = _ids(model, 1, tokens)
     return on_the_clock(lambda: _generate(model, ids, 1), tokens)
+
+
+def prefill_from_disk(call: Call, tokens: int, **loading: Any) -> Meter:
+    meter = prefill(call, tokens, **loading)
+    return lambda: machine.drop_streamed_pages() or meter()
 
 
 def decode(

@@ -4,7 +4,6 @@ import ctypes
 import errno
 import gc
 import mmap
-import os
 import re
 import sys
 import tempfile
@@ -18,9 +17,9 @@ import numpy as np
 import pytest
 
 import realizar_jax as rj
+from benchmarks.machine import drop_streamed_pages
 from realizar_jax.loading import uploading
 from realizar_jax.loading.presets import PRESETS
-from realizar_jax.ops.cache_folder import cache_folder
 from realizar_jax.ops.pages import MAPPED, turn_pages
 from realizar_jax.placement.upload import Uploader
 
@@ -109,10 +108,7 @@ def test_the_coming_layer_is_read_from_the_disk_though_nothing_touches_it(stream
         return all(flag & 1 for flag in flags[: array.nbytes // mmap.PAGESIZE])
 
     turn_pages(jnp.zeros((1, 1, 1)), done=streamed.layers, coming=()).block_until_ready()
-    for link in Path("/proc/self/fd").iterdir():
-        if link.exists() and str(link.readlink()).startswith(str(cache_folder())):
-            os.fsync(int(link.name))
-            os.posix_fadvise(int(link.name), 0, 0, os.POSIX_FADV_DONTNEED)
+    drop_streamed_pages()
     if is_cached():
         pytest.skip("the cache folder is in memory")
     turn_pages(jnp.zeros((1, 1, 1)), done=(), coming=array).block_until_ready()
