@@ -10,7 +10,7 @@ from realizar_jax.errors import FileError
 
 type Format = Literal["gguf", "safetensors", "apr"]
 
-_FORMATS: dict[Format, bytes] = {"gguf": rb"GGUF", "apr": rb"APR[\0N12]", "safetensors": rb'(?s).{4}\0{4}\{\s*["}]'}
+_FORMATS: dict[Format, bytes] = {"gguf": rb"GGUF", "apr": rb"APR[\0N12]", "safetensors": rb'(?s).{4}\0{4}\s*\{\s*["}]'}
 _SIGNATURES = {
     rb"version https://git-lfs": "a Git LFS pointer (run `git lfs pull` to fetch the real file)",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html)": "an HTML page (the download saved a web page in place of the file)",

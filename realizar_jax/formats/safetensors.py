@@ -26,7 +26,7 @@ _BITS = {name: bits for bits, names in _TYPES_BY_BITS.items() for name in names.
 
 def read_safetensors(path: Path, open: Opener = map_file) -> dict[str, Tensor]:
     data = open(path)
-    if data[8:9] != b"{":
+    if not data[8:512].lstrip().startswith(b"{"):
         raise wrong_kind(path, data, "a SafeTensors file")
     length = int.from_bytes(data[:8], "little")
     start = 8 + length

@@ -1,10 +1,12 @@
 import json
 
 import pytest
+import safetensors.numpy
 import torch
 from safetensors.torch import save_file
 
 from realizar_jax.errors import FileError, UnsupportedError
+from realizar_jax.formats.files import format_by_content
 from realizar_jax.formats.safetensors import read_index, read_safetensors, read_shards
 
 
@@ -82,3 +84,10 @@ def test_shards_must_agree_with_the_index(tmp_path, shards, message):
     write(tmp_path / "m", {"a": entry(0, 8), "b": entry(8, 16)}, bytes(16))
     with pytest.raises(FileError, match=message):
         read_shards(tmp_path, shards)
+
+
+def test_a_header_may_begin_with_spaces_as_it_may_for_the_library(tmp_path):
+    header = b'  {"a":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}'
+    (path := tmp_path / "padded").write_bytes(len(header).to_bytes(8, "little") + header + b"\7")
+    assert format_by_content(path) == "safetensors"
+    assert read_safetensors(path)["a"].raw == safetensors.numpy.load_file(path)["a"] == 7

@@ -165,7 +165,7 @@ def test_place_keeps_edits_adapters_and_options(roomy):
     ("config", "batch", "context", "streams"),
     [
         (replace(PRESETS["tiny"], layers=8, kv_heads=8, head_size=128), 16, 512, False),
-        (shortened("qwen3-0.6b", 4, 151936), 64, 32, False),
+        (shortened("qwen3-0.6b", 4, 151936), 48, 32, False),
         (shortened("llama-2-7b", 4, 32000), 1, 256, True),
     ],
     ids=["cache", "logits", "streamed weights"],
