@@ -8,6 +8,7 @@ import realizar_jax as rj
 from realizar_jax.cli import options
 from realizar_jax.cli.info import summary
 from realizar_jax.cli.output import note, write_fields
+from realizar_jax.display import size
 from realizar_jax.loading.opening import has_tokenizer
 from realizar_jax.loading.recipes import Recipe
 from realizar_jax.loading.source import resolve
@@ -40,4 +41,5 @@ def convert(
     written = rj.convert(source, destination, weights=recipe, tokenizer=chosen, overrides=overrides)
     if not has_tokenizer(resolve(written)):
         note("It has no tokenizer. --tokenizer adds one.")
-    write_fields(summary(rj.describe(written)))
+    description = rj.describe(written)
+    write_fields(summary(description) | {"on disk": size(sum(path.stat().st_size for path in description.files))})

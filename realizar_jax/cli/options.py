@@ -1,7 +1,6 @@
 """The arguments that several commands take."""
 
 import json
-import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -60,7 +59,7 @@ def parse_placement(device: str | None, mesh: str | None, memory_budget: str | N
     sizes = {axis: _json_or_text(size) for axis, size in pairs("--mesh", mesh.split(","))} if mesh else None
     if mesh and len(sizes or ()) <= mesh.count(","):
         raise InputError(f"--mesh names an axis twice: {mesh!r}")
-    return {"device": device, "mesh": sizes, "memory_budget": None if memory_budget is None else _bytes(memory_budget)}
+    return {"device": device, "mesh": sizes, "memory_budget": memory_budget}
 
 
 def random_weights(source: str, weights: str | None, override: list[str] | None) -> str | None:
@@ -72,12 +71,6 @@ def random_weights(source: str, weights: str | None, override: list[str] | None)
     if override:
         raise InputError(f"--override is for a model's files, and {source} has random weights")
     return weights or "Q4_K_M"
-
-
-def _bytes(text: str) -> float:
-    if not (found := re.fullmatch(r"(\d+\.?\d*(?:e\d{1,2})?|\.\d+) *(?:([kmgt])(i?))?b?", text.strip().lower())):
-        raise InputError(f"--memory-budget takes a size such as 1.5GB or 24GiB, not {text!r}")
-    return float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
 
 
 def read_corpus(file: str) -> str:

@@ -97,7 +97,7 @@ def stream(
         model,
         max_new_tokens=max_new_tokens,
         sampler=sampler,
-        key=None if sampler is None else _keys(seeds),
+        key=None if sampler is None and seed is None else _keys(seeds),
         eos=eos,
         draft=draft,
         samples=each,
@@ -142,7 +142,11 @@ def stream(
 def complete(model: Model, tokenizer: Tokenizer, prompt: Prompt | Sequence[Prompt], **options: Any) -> Any:
     """The `Completion` of a string or of chat messages. A list, or samples, give a list. `stream` has the options."""
     if unknown := sorted(options.keys() - inspect.signature(stream).parameters.keys()):
-        raise TypeError(f"complete() has no argument {unknown[0]!r}" + "; it takes seed=" * (unknown[0] == "key"))
+        name = unknown[0]
+        hint = "; it takes seed=" * (name == "key") + f"; pass sampler=Sampler({name}=...)" * (
+            name in inspect.signature(Sampler).parameters
+        )
+        raise TypeError(f"complete() has no argument {name!r}{hint}")
     return stream(model, tokenizer, prompt, **options).wait()
 
 

@@ -82,6 +82,8 @@ def make_request(
     """
     config, prompts, samples = model.config, len(lengths), as_count("samples", samples)
     rows, limits = prompts * samples, _as_limits(max_new_tokens, prompts, samples)
+    if samples > 1 and sampler is None and key is not None:
+        raise InputError("with no sampler, decoding is greedy and all samples are the same: pass sampler=Sampler()")
     rules = Rules(
         draw=as_draw(_with_arrays(sampler), key, config.vocab_size, prompts, samples),
         eos=for_each_row("eos", _as_end_tokens(eos, model), prompts, samples, item_axes=1),

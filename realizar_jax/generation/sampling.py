@@ -27,7 +27,7 @@ _INFINITY_BITS = 0x7F800000
 def sample(
     logits: Any, sampler: Sampler | None = None, key: Any = None, *, prompts: Any = None, generated: Any = None
 ) -> jax.Array:
-    """A token for each row of `logits` `[batch, vocab]`, or one token for `[vocab]`. No sampler is greedy.
+    """A token for each row of `logits` `[batch, vocab]`, or one token for `[vocab]`. Without a sampler, the best.
 
     `key` is one key or one for each row. Penalties need the ids of the `prompts` or those `generated`, padded with -1.
     A logit of minus infinity rules its token out. A row that holds NaN or plus infinity, or rules everything out, is

@@ -14,6 +14,7 @@ from realizar_jax.generation.reader import read
 from realizar_jax.generation.request import new_cache
 from realizar_jax.generation.steps import for_prompts
 from realizar_jax.model.cache import Cache, reach_for
+from realizar_jax.model.editing import Edits
 from realizar_jax.model.forward import score
 from realizar_jax.model.inputs import check_finite
 from realizar_jax.model.model import Model, check_model
@@ -24,12 +25,15 @@ _FORKED_TOKENS = 16_384  # Bounds the copies of the prompt's cache that are held
 _SHORTEST = 8
 
 
-def score_continuations(model: Model, prompt: Any, continuations: Any) -> Float32[Array, "continuations longest"]:
+def score_continuations(
+    model: Model, prompt: Any, continuations: Any, *, edits: Edits = ()
+) -> Float32[Array, "continuations longest"]:
     """The log-probability of each token of each list of ids after `prompt`, and zero past its end.
 
     The prompt is read once. A row's sum is the continuation's log-likelihood.
     """
     check_model(model)
+    model = model.with_edits(edits)
     refuse_tracing("score_continuations", "score(..., cache=cache.fork(count))", model, prompt, continuations)
     if np.ndim(as_array("prompt", prompt)) != 1:
         raise InputError("the prompt must be one list of ids, such as [1, 2, 3]")

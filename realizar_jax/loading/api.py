@@ -23,7 +23,7 @@ def load(
     kernels: Kernels = "auto",
     device: "str | jax.Device | None" = None,
     mesh: Mesh | Mapping[str, int] | None = None,
-    memory_budget: float | None = None,
+    memory_budget: float | str | None = None,
     room_for: tuple[int, int] | None = None,
     overrides: Overrides = None,
 ) -> Model:

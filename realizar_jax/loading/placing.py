@@ -42,7 +42,7 @@ def plan(
     cache_dtype: DTypeLike | None = None,
     device: "str | jax.Device | None" = None,
     mesh: Mesh | Mapping[str, int] | None = None,
-    memory_budget: float | None = None,
+    memory_budget: float | str | None = None,
     overrides: Overrides = None,
 ) -> MemoryPlan:
     """What generating with a model would take of each device. Only headers are read, and no weight is downloaded.
@@ -50,7 +50,7 @@ def plan(
     Args:
         source: What `load` takes, or what `random_model` takes with its `weights`.
         context: The tokens in a row, prompt and answer together. By default, those that `load` leaves room for.
-        memory_budget: In bytes. With one, the `device` and the `mesh` need not be on this machine.
+        memory_budget: In bytes, or as "24GB". With one, the `device` and the `mesh` need not be on this machine.
 
     The other arguments are those of `load` and `generate`.
     """
@@ -82,7 +82,7 @@ def plan(
     )
 
 
-def place(value: Any, where: Any, *, memory_budget: float | None = None, room_for: Any = None) -> Any:
+def place(value: Any, where: Any, *, memory_budget: float | str | None = None, room_for: Any = None) -> Any:
     """A copy of a model or a cache on a device or a mesh, in the layout that suits it there.
 
     Any other pytree, such as an adapter or some activations, goes whole to every device.

@@ -30,7 +30,7 @@ def random_model(
     kernels: Kernels = "auto",
     device: "str | jax.Device | None" = None,
     mesh: Mesh | Mapping[str, int] | None = None,
-    memory_budget: float | None = None,
+    memory_budget: float | str | None = None,
     room_for: tuple[int, int] | None = None,
 ) -> Model:
     """A model with a preset's shape, or any `Config`. `weights` is one type for all matrices, or a K recipe's name."""

@@ -90,6 +90,8 @@ class Edit:
             tokens = replace(tokens, rows=frame.prompts[tokens.rows], ends=frame.ends[tokens.rows], shape=shape)
         chosen, turns = self._chosen(tokens)
         values = [self._for_tokens(value, x, part, tokens, turns) for value in self.values]
+        if wrong := [v.size for v in self.row_values if v.size not in (1, tokens.shape[0])]:
+            raise InputError(f"an edit's strength of {wrong[0]} numbers does not fit {tokens.shape[0]} rows or prompts")
         row_values = [self._for_tokens(v.reshape(-1, *[1] * (x.ndim - 1)), x, part, tokens) for v in self.row_values]
 
         def change(x: jax.Array, slots: jax.Array) -> jax.Array:

@@ -107,6 +107,7 @@ def score(
     mask = inputs.as_mask(mask, tokens.shape)
     inputs.check_ids(tokens, mask, model.config.vocab_size)
     check_place(model := model.with_edits(edits), cache, mask, None)
+    inputs.check_scored(model.edits)
     scores = _score(model, tokens, mask, cache)
     inputs.check_finite(scores)
     return scores

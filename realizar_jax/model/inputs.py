@@ -11,7 +11,7 @@ from realizar_jax.model.cache import Cache
 from realizar_jax.model.capture import Capture
 from realizar_jax.model.config import Config
 from realizar_jax.model.editing import Edit
-from realizar_jax.model.positions import check_indices
+from realizar_jax.model.positions import Span, check_indices
 from realizar_jax.model.values import as_array, is_traced
 
 
@@ -80,6 +80,17 @@ def check_chosen(choosers: Iterable[Capture | Edit], ends: Any, first: Any = 0, 
         if chooser.positions is not None and not is_traced(ends, first):
             end, start = np.max(np.asarray(ends), initial=0), np.min(np.asarray(first))
             check_indices("position", chooser.positions, end, start, np.max(np.asarray(ends) + more, initial=0))
+
+
+def check_scored(edits: Iterable[Edit]) -> None:
+    """A generation's `slice(-1, None)` would look as if it had worked."""
+    for edit in edits:
+        first = edit.positions.start if isinstance(edit.positions, Span) else edit.positions
+        if edit.frame is None and first is not None and not is_traced(first) and np.unique(first).tolist() == [-1]:
+            raise InputError(
+                "an edit of the last token alone changes no score: count its positions from the start, as in "
+                "slice(len(prompt) - 1, None), or use score_continuations"
+            )
 
 
 def check_finite(values: jax.Array) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,6 +16,7 @@ from realizar_jax.placement.pace import SHORTEST_CACHE
 
 SHARE_OF_FREE = 0.9
 USUAL_CONTEXT = 2048
+_SIZE = re.compile(r"(\d+\.?\d*(?:e\d{1,2})?|\.\d+) *(?:([kmgt])(i?))?b?")
 _LEAST_BUDGET = 1e5  # Anything less was meant in another unit.
 
 
@@ -72,9 +74,12 @@ class MemoryPlan:
 
 
 def as_budget(given: Any) -> int:
-    if not isinstance(given, numbers.Real) or isinstance(given, bool) or not _LEAST_BUDGET <= float(given) < 2**62:
-        raise InputError(f"memory_budget must be a number of bytes, such as 8e9, not {given!r}")
-    return int(float(given))
+    size = given
+    if isinstance(given, str) and (found := _SIZE.fullmatch(given.strip().lower())):
+        size = float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+    if not isinstance(size, numbers.Real) or not _LEAST_BUDGET <= float(size) < 2**62:
+        raise InputError(f"a memory budget is a number of bytes, or a size such as 1.5GB or 24GiB, not {given!r}")
+    return int(float(size))
 
 
 def make_plan(

@@ -172,6 +172,7 @@ class _Pair:
             scores=Scores(kl[:, scored], same_top[:, scored], *(loss[:, predicted] for loss in losses)),
             sites={site.site: site for site in sites},
             divergence=first,
+            settings=divergence.differing_settings(self.reference, self.candidate),
             notes=tuple(self.notes),
             tokenizer=tokenizer,
         )

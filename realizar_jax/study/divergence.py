@@ -8,7 +8,8 @@ quantised, so where those are known to differ, any error is a fault.
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import fields
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -106,6 +107,20 @@ def part_of(site: str) -> str:
     return site.split(".", 2)[-1]
 
 
+def differing_settings(reference: Side, candidate: Side) -> dict[str, tuple[Any, Any]]:
+    """The fields of two of our models' configs. A GGUF rounds its numbers to float32."""
+    if not (isinstance(reference, ModelSide) and isinstance(candidate, ModelSide)):
+        return {}
+    ours, theirs = reference.model.config, candidate.model.config
+    pairs = {field.name: (getattr(ours, field.name), getattr(theirs, field.name)) for field in fields(ours)}
+
+    def differ(one: Any, other: Any) -> bool:
+        are_floats = isinstance(one, float) and isinstance(other, float)
+        return not math.isclose(one, other, rel_tol=1e-6) if are_floats else one != other
+
+    return {name: pair for name, pair in pairs.items() if differ(*pair)}
+
+
 def rounding(reference: Side, candidate: Side, sites: Sequence[str], context: int) -> dict[str, float]:
     """The relative error that a sound candidate adds at each site. It is zero where it cannot be sound."""
     setups = reference.setup, candidate.setup
@@ -113,13 +128,18 @@ def rounding(reference: Side, candidate: Side, sites: Sequence[str], context: in
     further = dict.fromkeys(("attention.q_rope", "attention.k_rope"), context * _ANGLE_ROUNDING)
     further["attention.heads"] = max(_ROUNDING.get(setup.cache_dtype or "", 0) for setup in setups)
     expected, actual, found = _weights(reference), _weights(candidate), {}
+    epsilons_differ = "norm_epsilon" in differing_settings(reference, candidate)
     for site in sites:
         part = part_of(site)
         names = [site.removesuffix(part) + name for name in _SOURCES[part][1]]
         stored = [_stored_rounding(expected.get(name), actual[name]) for name in names if name in actual]
         vectors = [(expected.get(name), actual.get(name)) for base in names for name in (base, f"{base}_bias")]
         unsound = expected and actual and any(_vectors_differ(*pair) for pair in vectors)
-        found[site] = 0.0 if unsound else math.hypot(arithmetic, further.get(part, 0), *stored)
+        found[site] = (
+            0.0
+            if unsound or (epsilons_differ and part.endswith("norm"))
+            else math.hypot(arithmetic, further.get(part, 0), *stored)
+        )
     return found
 
 

@@ -1,5 +1,7 @@
 """What a comparison found, as numbers, tables and a page."""
 
+import textwrap
+from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +46,8 @@ class Comparison:
     sites: dict[str, SiteError]
     """In order of computation. Empty if only logits were compared."""
     divergence: Divergence | None
+    settings: dict[str, tuple[Any, Any]]
+    """The fields in which two of our models' configs differ: the reference's value, then the candidate's."""
     notes: tuple[str, ...]
     tokenizer: Tokenizer | None
 
@@ -99,6 +103,7 @@ class Comparison:
             **{name: getattr(self, name) for name in (*figures, *figures_of_loss)},
             "perplexity_ratio_standard_error": self._ratio[1],
             "divergence": self.divergence and self.divergence._asdict(),
+            "settings": self._settings_in_brief,
             "notes": list(self.notes),
             "worst_tokens": self._worst_tokens(),
             "sites": [site._asdict() for site in self.sites.values()],
@@ -140,6 +145,13 @@ class Comparison:
         return "".join(parts)
 
     @property
+    def _settings_in_brief(self) -> dict[str, list[str]]:
+        def brief(value: Any) -> str:
+            return f"{value:g}" if isinstance(value, float) else textwrap.shorten(str(value), 60)
+
+        return {name: list(map(brief, pair)) for name, pair in self.settings.items()}
+
+    @property
     def _layer(self) -> int | None:
         """Where the sides diverge, or -1."""
         return self.sites[self.divergence.site].layer if self.divergence else -1
@@ -160,6 +172,11 @@ class Comparison:
         }
         if self.sites:
             fields["first divergence"] = self.divergence or f"none: all {len(self.sites)} sites are within their limits"
+        if (parts := Counter(site.part for site in self.sites.values() if site.diverges)).total() > 1:
+            fields["all that diverge"] = ", ".join(f"{count} x {part}" for part, count in parts.items())
+        if self.settings:
+            changes = (f"{name} {one} to {other}" for name, (one, other) in self._settings_in_brief.items())
+            fields["settings that differ"] = "; ".join(changes)
         return fields | ({"note": " ".join(self.notes)} if self.notes else {})
 
     def _worst_tokens(self) -> list[dict[str, Any]]:

@@ -20,6 +20,7 @@ def test_the_first_rule_that_matches_wins(command, tmp_path):
     assert result.code == 0
     assert str(path) in result.out
     assert "Q5_0 tensors" in result.out
+    assert result.out.endswith(f" {path.stat().st_size / 1e3:.1f} kB\n")
 
 
 def test_through_apr_and_back_to_a_folder(command, tmp_path):

@@ -122,3 +122,15 @@ def test_a_function_sees_one_token_at_a_time_however_the_prompt_is_padded(twins)
     result = rj.generate(model, [prompt], max_new_tokens=1, edits=at_the_end, capture="logits")
     expected = rj.forward(model, [prompt], edits=rj.edits.add("embedding", DIRECTION), logits="last").logits
     assert relative_error(result.captured["logits"], expected) < 1e-5
+
+
+def test_a_steered_generation_is_scored_again_or_refused(twins):
+    model, prompt = twins("llama")[0], [5, 6, 7]
+    edit = rj.edits.add("layers.0.output", np.arange(64.0) / 9, positions=slice(-1, None))
+    out = rj.generate(model, [prompt], max_new_tokens=4, eos=(), edits=edit)
+    again = rj.score_continuations(model, prompt, out.tokens.tolist(), edits=edit)
+    np.testing.assert_allclose(again, out.logprobs, atol=1e-5)
+    with pytest.raises(rj.InputError, match="changes no score"):
+        rj.score(model, [prompt + out.tokens[0].tolist()], edits=edit)
+    with pytest.raises(rj.InputError, match="all samples are the same"):
+        rj.generate(model, [prompt], max_new_tokens=4, samples=2, key=np.zeros(2, np.uint32))

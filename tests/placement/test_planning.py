@@ -84,7 +84,7 @@ def test_a_larger_budget_never_leaves_less_room():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"memory_budget": "8GB"}, "number of bytes"),
+        ({"memory_budget": "8 gallons"}, "number of bytes"),
         ({"memory_budget": float("nan")}, "number of bytes"),
         ({"memory_budget": 8}, "number of bytes"),
         ({"context": 5000}, "context of 4096"),

@@ -3,6 +3,7 @@
 import copy
 import functools
 import textwrap
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 
 import realizar_jax as rj
 from benchmarks.model_files import GPT2, SMOLLM2, real_gguf
+from realizar_jax.loading.presets import PRESETS
 from tests.study.test_comparison import PROMPT
 
 
@@ -142,3 +144,11 @@ def test_a_fault_is_named_in_a_trained_model_through_its_quantisation(repository
     assert rj.compare(reference, candidate, ids[:1] * 48).divergence is None
     assert sound.divergence is rj.compare(reference, candidate, ids[:1]).divergence is None
     assert [each.divergence and each.divergence.site for each in faulty] == list(faults)
+
+
+def test_a_wrong_epsilon_is_named_though_rounding_hides_it():
+    config = replace(PRESETS["tiny"], layers=1)
+    reference, faulty = (rj.random_model(replace(config, norm_epsilon=each)) for each in (1e-5, 1e-6))
+    found = rj.compare(reference, faulty, list(range(8)))
+    assert (found.divergence.site, found.settings) == ("layers.0.attention.norm", {"norm_epsilon": (1e-5, 1e-6)})
+    assert "norm_epsilon 1e-05 to 1e-06" in str(found) and "1 x mlp.norm" in str(found)
