@@ -25,7 +25,7 @@ def test_every_part_runs_at_toy_size(tmp_path):
     assert status == 0
     assert {row["part"] for row in rows} == {"machine", *PARTS}
     rates = [value for row in rows for name, value in row.items() if name.endswith(("_rate", "_per_second"))]
-    assert len(rates) == 12
+    assert len(rates) == 16
     assert all(rate > 0 for rate in rates)
 
 
