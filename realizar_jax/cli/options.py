@@ -3,13 +3,12 @@
 import json
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from realizar_jax.errors import FileError, InputError
-from realizar_jax.loading.presets import PRESETS
+from realizar_jax.loading.presets import PRESETS, is_preset
 from realizar_jax.loading.source import expand
 from realizar_jax.ops import options
 
@@ -64,7 +63,7 @@ def parse_placement(device: str | None, mesh: str | None, memory_budget: str | N
 
 def random_weights(source: str, weights: str | None, override: list[str] | None) -> str | None:
     """Their type, if the source names a shape and no file."""
-    if source not in PRESETS or Path(source).exists():
+    if not is_preset(source):
         if weights is not None:
             raise InputError(f"--weights is only for the random models: {', '.join(PRESETS)}")
         return None

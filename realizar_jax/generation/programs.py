@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from realizar_jax.model.model import Model
-from realizar_jax.model.placement import Where, first_device
+from realizar_jax.model.placement import Where, first_device, mesh_at
 from realizar_jax.model.values import signature
 from realizar_jax.ops.mesh import laid_out
 from realizar_jax.weights.packed import is_on_the_host
@@ -44,14 +44,14 @@ class Programs:
 
         If XLA's own part is `slight`, it is not split among threads, which would take longer to hand it over.
         """
-        on_a_mesh = isinstance(self._device, jax.NamedSharding)
-        kinds = (_signature(argument, on_a_mesh) for argument in args)
+        mesh = mesh_at(self._device)
+        kinds = (_signature(argument, mesh is not None) for argument in args)
         slot = _slot(function, self._device, jax.enable_x64.value, slight, *kinds, *static.items())
         if not slot:
             start, shapes = time.perf_counter(), jax.tree.map(self._outline, args)
             donated = inspect.signature(function).parameters.keys() & {"cache", "state"}
-            if isinstance(self._device, jax.NamedSharding):
-                function = _with_results_laid_out(function, self._device.mesh)
+            if mesh:
+                function = _with_results_laid_out(function, mesh)
             jitted = jax.jit(function, static_argnames=tuple(static), donate_argnames=tuple(donated))
             options = _graph_options() if first_device(self._device).platform == "gpu" else _UNSPLIT if slight else None
             slot.append(with_jit(jitted.lower, *shapes, **static).compile(options))

@@ -12,7 +12,7 @@ from realizar_jax.model.values import bucket
 from realizar_jax.ops.mesh import count_groups
 from realizar_jax.placement.devices import free_bytes
 from realizar_jax.placement.footprint import Footprint
-from realizar_jax.placement.layouts import held_bytes
+from realizar_jax.placement.layouts import held_bytes, layer_bytes
 from realizar_jax.placement.pace import pace_of
 from realizar_jax.placement.planning import SHARE_OF_FREE
 
@@ -33,7 +33,7 @@ class Room:
         footprint = Footprint(model.config, model.platform, cache_dtype, mesh)
         if budget is None:
             return cls(footprint, int(SHARE_OF_FREE * free_bytes(model.device)), None, model.cache_dtype)
-        held = held_bytes(model.weights, model.platform)(model.placement.streamed)
+        held = held_bytes(layer_bytes(model.weights), model.platform, model.placement.streamed)
         return cls(footprint, budget - footprint.runtime - held, budget, model.cache_dtype)
 
     @property
@@ -57,11 +57,12 @@ class Room:
 
     def check(self, rows: int, slots: int, length: int) -> None:
         """Only a budget that the user has set is a limit. Free memory comes and goes."""
-        if self.budget is not None and (over := self._taken(rows, slots, length) - self.size) > 0:
+        if self.budget is not None and (taken := self._taken(rows, slots, length)) > self.size:
             usual = replace(self.footprint, cache_dtype=self.usual_dtype)
-            more = (self._taken(rows, slots, length) - usual.working(slots, length)) / usual.cache(1, length)
+            needed = self.budget + taken - self.size
+            more = (taken - usual.working(slots, length)) / usual.cache(1, length)
             raise MemoryBudgetError(
-                f"{slots} x {length} tokens need {display.size(self.budget + over)} with the model, and its memory "
+                f"{slots} x {length} tokens need {display.size(needed)} with the model, and its memory "
                 f"budget is {display.size(self.budget)}: ask for fewer, or load it with "
                 f"room_for=({slots + max(0, math.ceil(more))}, {length})"
             )

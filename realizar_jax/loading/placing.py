@@ -1,9 +1,8 @@
-"""`plan` and `place`, and the placing of new weights that `load` shares with them."""
+"""`plan` and `place`."""
 
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, cast
 
 import jax
@@ -13,7 +12,7 @@ from jax.typing import DTypeLike
 
 from realizar_jax.errors import InputError
 from realizar_jax.loading.opening import open_checkpoint
-from realizar_jax.loading.presets import PRESETS
+from realizar_jax.loading.presets import PRESETS, is_preset
 from realizar_jax.loading.settings import Overrides
 from realizar_jax.loading.source import resolve
 from realizar_jax.loading.synthetic import preset_config, random_weights
@@ -54,7 +53,7 @@ def plan(
 
     The other arguments are those of `load` and `generate`.
     """
-    is_shape = isinstance(source, Config) or (source in PRESETS and not Path(source).exists())
+    is_shape = isinstance(source, Config) or is_preset(source)
     if not is_shape and weights is not None:
         raise InputError(f"weights= is only for the random models: {', '.join(PRESETS)}")
     if not is_shape:

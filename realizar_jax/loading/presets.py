@@ -1,5 +1,6 @@
 """The shapes of well-known models."""
 
+from pathlib import Path
 from typing import Any
 
 from realizar_jax.loading import families
@@ -42,3 +43,8 @@ PRESETS: dict[str, Config] = {
     "qwen3.5-4b": _shape("qwen3_5_text", 248320, 2560, 32, 16, 4, 256, 9216, 262144, tied=True, **_HYBRID),
     "qwen3.5-35b-a3b": _shape("qwen3_5_moe_text", 248320, 2048, 40, 16, 2, 256, 0, 262144, **_SMALL_EXPERTS),
 }
+
+
+def is_preset(source: Any) -> bool:
+    """A file of the same name goes first."""
+    return source in PRESETS and not Path(source).exists()

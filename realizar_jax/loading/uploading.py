@@ -41,14 +41,15 @@ def placed(weights: Weights, options: Options, where: Where, memory_budget: Any,
     plan = make_plan(held, footprint, budget, *(room_for or ()), is_limit=memory_budget is not None)
     plan.require_fit()
     placement = Placement(mesh, plan.streamed_layers, None if memory_budget is None else budget)
-    uploaded = _upload(weights, config.weight_shapes(), where, placement, title)
+    uploaded = _upload(weights, held, where, plan.streamed_layers, title)
     return replace(Model.from_weights(config, uploaded, options), placement=placement)
 
 
 def with_uploaded(model: Model, weights: Weights, names: Iterable[str], title: str) -> Model:
     """With these weights replaced, and placed as the old ones were."""
     streamed = model.placement.streamed if isinstance(model.device, jax.Device) else ()
-    return model.with_weights(_upload(weights, names, model.device, Placement(model.mesh, streamed), title))
+    wanted = outlines(weights, model.platform, count_parts(model.mesh), names)
+    return model.with_weights(_upload(weights, wanted, model.device, streamed, title))
 
 
 def budget_on(where: Where, memory_budget: Any) -> int:
@@ -63,14 +64,14 @@ def outlines(weights: Weights, platform: str, parts: int, names: Iterable[str] |
     }
 
 
-def _upload(weights: Weights, names: Iterable[str], where: Where, how: Placement, title: str) -> dict[str, Weight]:
+def _upload(
+    weights: Weights, wanted: dict[str, Any], where: Where, layers: tuple[int, ...], title: str
+) -> dict[str, Weight]:
+    """Fills these outlines, and streams the matrices of those `layers`."""
     platform, uploader, uploaded = first_device(where).platform, Uploader(where), {}
-    wanted = outlines(weights, platform, count_parts(how.mesh), names)
     sizes = {name: math.prod(each.shape) for name, each in wanted.items()}
     streamed = {
-        name: outline_bytes(each)
-        for name, each in wanted.items()
-        if len(each.shape) > 1 and layer_of(name) in how.streamed
+        name: outline_bytes(each) for name, each in wanted.items() if len(each.shape) > 1 and layer_of(name) in layers
     }
     with contextlib.ExitStack() as stack:
         spill, advance = None, stack.enter_context(progress(title, sum(sizes.values())))

@@ -84,12 +84,7 @@ def layer_bytes(weights: Mapping[str, Any]) -> Counter[int | None]:
     return sizes
 
 
-def held_bytes(weights: Mapping[str, Any], platform: str) -> Callable[[tuple[int, ...]], int]:
-    """What is in a device's memory at once, as a function of the layers that are streamed."""
-    sizes = layer_bytes(weights)
-
-    def held(streamed: tuple[int, ...]) -> int:
-        # An accelerator fills one buffer while it works on another. A CPU reads ahead into the system's own cache.
-        return sizes.total() - sum(sorted(sizes[each] for each in streamed)[: -1 if platform == "cpu" else -2])
-
-    return held
+def held_bytes(sizes: Counter[int | None], platform: str, streamed: tuple[int, ...]) -> int:
+    """Of `layer_bytes`, what is in a device's memory at once."""
+    # An accelerator fills one buffer while it works on another. A CPU reads ahead into the system's own cache.
+    return sizes.total() - sum(sorted(sizes[each] for each in streamed)[: -1 if platform == "cpu" else -2])

@@ -1,6 +1,7 @@
 """Which layers stay on a device, given a budget."""
 
 import dataclasses
+import functools
 import numbers
 import re
 from collections.abc import Mapping
@@ -96,8 +97,8 @@ def make_plan(
     If the budget is no limit to later work, it streams only a model that does not fit beside the shortest cache.
     """
     batch, most = as_count("batch", batch), footprint.config.context_length
-    held, available = held_bytes(outlines, footprint.platform), budget - footprint.runtime
     layers, sizes = footprint.config.layers, layer_bytes(outlines)
+    held, available = functools.partial(held_bytes, sizes, footprint.platform), budget - footprint.runtime
 
     def spaced(count: int) -> tuple[int, ...]:
         """Evenly, so that the resident layers run while the next streamed one arrives."""
